@@ -1,0 +1,233 @@
+//! Reads `issues.json` as `gh`, a REST API, a refresh or a person writes it.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::issue::{Author, Comment, Issue, Number, State};
+
+/// Issues in order of number. Several lists in a row, as `gh api --paginate` prints them, read as one.
+pub fn parse(json: &str) -> Result<Vec<Issue>> {
+    ensure!(json.trim_start().starts_with('['), "expected a list of issues, starting with `[`");
+    let mut issues = Vec::new();
+    for page in serde_json::Deserializer::from_str(json).into_iter::<Vec<Entry>>() {
+        issues.extend(page?.into_iter().filter(|entry| entry.pull_request.is_none()).map(Issue::from));
+    }
+    let mut seen = HashSet::new();
+    let mut keys = HashSet::new();
+    for issue in &issues {
+        ensure!(seen.insert(issue.number), "issue {} is listed twice", issue.number);
+        ensure!(!issue.title.is_empty(), "issue {} has an empty title", issue.number);
+        ensure!(keys.insert(issue.key()), "issue {} has the same url as another", issue.number);
+    }
+    issues.sort_by_key(|issue| issue.number);
+    Ok(issues)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an issue with a number and a title")]
+struct Entry {
+    number: Reference,
+    title: String,
+    #[serde(alias = "description")]
+    body: Option<String>,
+    url: Option<String>,
+    #[serde(rename = "html_url")]
+    html_url: Option<String>,
+    state: Option<StateName>,
+    labels: Option<Many<Name>>,
+    comments: Option<Many<Remark>>,
+    #[serde(alias = "user")]
+    author: Option<Person>,
+    #[serde(alias = "author_association")]
+    author_association: Option<String>,
+    admitted: Option<bool>,
+    assignees: Option<Many<Name>>,
+    has_pull_request: Option<bool>,
+    reopened_at: Option<jiff::Timestamp>,
+    #[serde(alias = "blocked_by", alias = "dependsOn", alias = "depends_on", alias = "dependencies")]
+    blocked_by: Option<Many<Reference>>,
+    #[serde(alias = "sub_issues")]
+    sub_issues: Option<Many<Reference>>,
+    #[serde(rename = "pull_request")]
+    pull_request: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct StateName(State);
+
+impl TryFrom<String> for StateName {
+    type Error = anyhow::Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        match name.trim().to_lowercase().as_str() {
+            "open" | "opened" | "" => Ok(Self(State::Open)),
+            "closed" | "done" => Ok(Self(State::Closed)),
+            _ => bail!("the state {name:?} is neither \"open\" nor \"closed\""),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list")]
+enum Many<T> {
+    List(Vec<T>),
+    Connection {
+        nodes: Vec<T>,
+    },
+    One(T),
+    /// REST gives a count in place of the comments.
+    Count(#[expect(dead_code)] u64),
+}
+
+fn all<T>(many: Option<Many<T>>) -> impl Iterator<Item = T> {
+    match many {
+        Some(Many::List(items) | Many::Connection { nodes: items }) => items,
+        Some(Many::One(item)) => vec![item],
+        Some(Many::Count(_)) | None => Vec::new(),
+    }
+    .into_iter()
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Name {
+    Plain(String),
+    Login { login: String },
+    Named { name: String },
+}
+
+impl Name {
+    fn text(self) -> String {
+        let (Self::Plain(name) | Self::Login { login: name } | Self::Named { name }) = self;
+        name.trim().to_owned()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected an issue number")]
+enum Reference {
+    Plain(Number),
+    Text(#[serde(deserialize_with = "spelled")] Number),
+    Object { number: Number },
+}
+
+fn spelled<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Number, D::Error> {
+    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+}
+
+impl Reference {
+    fn number(self) -> Number {
+        let (Self::Plain(number) | Self::Text(number) | Self::Object { number }) = self;
+        number
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a login")]
+enum Person {
+    Vetted { login: String, trusted: bool },
+    Other(Name),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Remark {
+    Typed(String),
+    Exported {
+        body: Option<String>,
+        #[serde(alias = "user")]
+        author: Option<Person>,
+        #[serde(rename = "authorAssociation", alias = "author_association")]
+        association: Option<String>,
+    },
+}
+
+/// An association with no person is a deleted account. `MEMBER` does not mean write access.
+fn author(person: Option<Person>, association: Option<String>) -> Option<Author> {
+    let trusted = matches!(association.as_deref(), Some("OWNER" | "COLLABORATOR"));
+    match person {
+        Some(Person::Vetted { login, trusted }) => Some(Author { login, trusted }),
+        Some(Person::Other(name)) => Some(Author { login: name.text(), trusted }),
+        None => association.map(|_| Author { login: "ghost".into(), trusted }),
+    }
+}
+
+impl From<Entry> for Issue {
+    fn from(entry: Entry) -> Self {
+        let unix = |text: Option<String>| text.unwrap_or_default().replace("\r\n", "\n");
+        let comment = |remark| match remark {
+            Remark::Typed(body) => Comment { author: None, body: unix(Some(body)) },
+            Remark::Exported { body, author: person, association } => {
+                Comment { author: author(person, association), body: unix(body) }
+            }
+        };
+        Self {
+            number: entry.number.number(),
+            title: super::text::one_line(&entry.title),
+            body: unix(entry.body),
+            url: entry.html_url.or(entry.url).map(|url| url.trim().to_owned()).filter(|url| !url.is_empty()),
+            state: entry.state.map_or(State::Open, |name| name.0),
+            labels: all(entry.labels).map(Name::text).collect(),
+            comments: all(entry.comments).map(comment).collect(),
+            author: author(entry.author, entry.author_association),
+            admitted: entry.admitted.unwrap_or(false),
+            assignees: all(entry.assignees).map(Name::text).collect(),
+            has_pull_request: entry.has_pull_request.unwrap_or(false),
+            reopened_at: entry.reopened_at,
+            blocked_by: all(entry.blocked_by).map(Reference::number).collect(),
+            sub_issues: all(entry.sub_issues).map(Reference::number).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gh_rest_and_typed_forms_read_alike() {
+        let gh = r#"[{"number":2,"title":"T","body":"","url":"u","state":"CLOSED","labels":[{"name":"bug"}],
+            "comments":[],"blockedBy":{"nodes":[{"number":1}],"totalCount":1}}]"#;
+        let rest = r#"[{"number":2,"title":"T","body":null,"url":"api","html_url":"u","state":"closed",
+            "labels":[{"id":4,"name":"bug"}],"comments":3,"blocked_by":[1]}]
+            [{"number":3,"title":"A pull request","pull_request":{}}]"#;
+        let typed = r##"[{"number":"#2","title":" T ","url":"u","state":"Closed","labels":"bug","depends_on":1}]"##;
+        let expected = Issue {
+            number: Number(2),
+            title: "T".into(),
+            url: Some("u".into()),
+            state: State::Closed,
+            labels: vec!["bug".into()],
+            blocked_by: vec![Number(1)],
+            ..Issue::default()
+        };
+        for form in [gh, rest, typed] {
+            assert_eq!(parse(form).unwrap(), std::slice::from_ref(&expected));
+        }
+    }
+
+    #[test]
+    fn a_refresh_reads_back_unchanged() {
+        let author = Some(Author { login: "a".into(), trusted: true });
+        let issues = [Issue {
+            title: "T".into(),
+            comments: vec![Comment { author: author.clone(), body: "c".into() }],
+            author,
+            admitted: true,
+            has_pull_request: true,
+            reopened_at: Some(jiff::Timestamp::UNIX_EPOCH),
+            ..Issue::default()
+        }];
+        assert_eq!(parse(&serde_json::to_string(&issues).unwrap()).unwrap(), issues);
+    }
+
+    #[test]
+    fn errors_name_the_place() {
+        let error = |json| parse(json).unwrap_err().to_string();
+        assert_eq!(error("[\n{\"number\": 1}]"), "missing field `title` at line 2 column 13");
+        assert_eq!(error(r#"[{"number":1,"title":"a"},{"number":1,"title":"b"}]"#), "issue #1 is listed twice");
+    }
+}

@@ -1,0 +1,377 @@
+//! `atoll.toml`. `docs/configuration.md` describes each key.
+
+use std::{collections::BTreeMap, fmt, num::NonZeroUsize, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+
+use super::hosts::HostRule;
+
+pub const FILE: &str = "atoll.toml";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub workers: Option<NonZeroUsize>,
+    pub verifiers: Option<NonZeroUsize>,
+    pub setup: Option<String>,
+    pub prepare: Option<String>,
+    pub verify: Option<Verify>,
+    pub protect: Vec<String>,
+    pub agent: Agent,
+    pub provider: Option<Provider>,
+    pub prices: Option<Prices>,
+    pub issues: Issues,
+    pub tracker: Tracker,
+    pub deliver: Deliver,
+    pub sandbox: Sandbox,
+    pub registries: BTreeMap<String, Registry>,
+    pub services: BTreeMap<String, Service>,
+    pub limits: Limits,
+}
+
+impl Config {
+    pub fn parse(toml: &str) -> Result<Self> {
+        let config: Self = toml::from_str(toml)?;
+        let sandbox = &config.sandbox;
+        ensure!(sandbox.image.is_none() || sandbox.dockerfile.is_none(), "[sandbox] has both `image` and `dockerfile`");
+        ensure!(sandbox.memory.0 >= 32 << 20, "[sandbox] `memory` is under 32m; give a unit, as in \"4g\"");
+        ensure!(sandbox.processes >= 16, "[sandbox] `processes` is under 16");
+        ensure!(sandbox.cpus.is_none_or(|cpus| cpus >= 0.01), "[sandbox] `cpus` must be above 0");
+        ensure!(config.limits.issue_iterations > 0, "[limits] `issue_iterations` must be above 0");
+        Ok(config)
+    }
+
+    /// The command that checks a commit, unless the user has turned the check off.
+    pub fn check(&self) -> Option<&str> {
+        self.verify.as_ref()?.0.as_deref()
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Verify(pub Option<String>);
+
+impl TryFrom<toml::Value> for Verify {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value {
+            toml::Value::String(command) if !command.trim().is_empty() => Ok(Self(Some(command))),
+            toml::Value::Boolean(false) => Ok(Self(None)),
+            _ => Err("expected a command in quotes, or false to land work unchecked"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub kind: AgentKind,
+    pub command: Vec<String>,
+    pub model: Option<String>,
+    pub reasoning_effort: Option<String>,
+    /// A runtime on the host to use instead of the pinned one, or "image" for the image's own.
+    pub binary: Option<String>,
+    pub allow_tools: Vec<String>,
+    pub deny_tools: Vec<String>,
+    /// Lets requests use the provider's own web search and remote tools.
+    pub provider_tools: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum AgentKind {
+    #[default]
+    Copilot,
+    Claude,
+    Codex,
+    Command,
+}
+
+impl fmt::Display for AgentKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Provider {
+    #[serde(rename = "type")]
+    pub kind: ProviderKind,
+    pub base_url: Option<WebUrl>,
+    pub api_key_env: Option<String>,
+    pub wire_api: Option<WireApi>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ProviderKind {
+    #[default]
+    Openai,
+    Anthropic,
+    Azure,
+    /// A Copilot subscription.
+    Copilot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum WireApi {
+    Completions,
+    Responses,
+}
+
+/// Money for a million tokens, and for one premium request.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prices {
+    pub input: f64,
+    pub cached_input: Option<f64>,
+    pub output: f64,
+    pub premium_request: f64,
+}
+
+/// Which issues are taken, and in what order.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Issues {
+    pub labels: Vec<String>,
+    pub skip_labels: Vec<String>,
+    /// Most urgent first. Unset: the usual names, such as P1 and "priority: high".
+    pub priority_labels: Vec<String>,
+    /// A maintainer's way to let a stranger's issue in, and to hand an issue to `atoll serve`.
+    pub admit_label: String,
+    pub trusted_authors: Vec<String>,
+}
+
+impl Default for Issues {
+    fn default() -> Self {
+        Self {
+            labels: Vec::new(),
+            skip_labels: ["wontfix", "duplicate", "invalid", "atoll:skip"].map(String::from).into(),
+            priority_labels: Vec::new(),
+            admit_label: "atoll".into(),
+            trusted_authors: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tracker {
+    pub kind: Option<TrackerKind>,
+    pub url: Option<WebUrl>,
+    pub repo: Option<String>,
+    #[serde(with = "humantime_serde")]
+    pub poll: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum TrackerKind {
+    Github,
+    #[serde(alias = "forgejo")]
+    Gitea,
+    Azure,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Deliver {
+    pub mode: Mode,
+    pub remote: String,
+    pub max_open: NonZeroUsize,
+}
+
+impl Default for Deliver {
+    fn default() -> Self {
+        Self { mode: Mode::Local, remote: "origin".into(), max_open: NonZeroUsize::new(10).expect("not zero") }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Local,
+    Push,
+    PullRequest,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub backend: BackendKind,
+    pub image: Option<String>,
+    pub dockerfile: Option<String>,
+    pub runtime: Option<String>,
+    pub allow_hosts: Vec<HostRule>,
+    pub env: BTreeMap<String, String>,
+    pub memory: Size,
+    pub cpus: Option<f64>,
+    pub processes: u32,
+    pub disk: Size,
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self {
+            backend: BackendKind::Docker,
+            image: None,
+            dockerfile: None,
+            runtime: None,
+            allow_hosts: Vec::new(),
+            env: BTreeMap::new(),
+            memory: Size(4 << 30),
+            cpus: None,
+            processes: 2048,
+            disk: Size(20 << 30),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Docker,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Registry {
+    pub url: WebUrl,
+    pub token_env: String,
+    /// With a user name the token is sent as a password; without, as a bearer token.
+    pub username: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Service {
+    pub image: String,
+    pub command: Option<Vec<String>>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// A shell command, run in the service's container, that succeeds once it takes connections.
+    pub ready: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub run_iterations: Option<u32>,
+    pub issue_iterations: u32,
+    pub run_tokens: Option<u64>,
+    pub issue_tokens: u64,
+    #[serde(with = "humantime_serde")]
+    pub iteration_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub verify_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub silence: Option<Duration>,
+    pub output: Size,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            run_iterations: None,
+            issue_iterations: 10,
+            run_tokens: None,
+            issue_tokens: 50_000_000,
+            iteration_timeout: Duration::from_mins(30),
+            verify_timeout: Duration::from_mins(60),
+            silence: None,
+            output: Size(128 << 20),
+        }
+    }
+}
+
+/// A number of bytes. As with Docker, "4g", "4GB" and "4GiB" all mean 4 × 2³⁰.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl TryFrom<String> for Size {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let bare = text.trim().trim_end_matches(['b', 'B']).trim_end_matches(['i', 'I']);
+        let binary = if bare.ends_with(char::is_alphabetic) { format!("{bare}iB") } else { bare.to_owned() };
+        let size: ByteSize = binary.parse().map_err(|_| anyhow!("{text:?} is not a size like \"512m\" or \"4g\""))?;
+        Ok(Self(size.as_u64()))
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        ByteSize(self.0).fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WebUrl(Url);
+
+impl WebUrl {
+    /// The address with no slash at its end, so that `/path` can follow.
+    pub fn as_str(&self) -> &str {
+        self.0.as_str().trim_end_matches('/')
+    }
+
+    pub fn url(&self) -> &Url {
+        &self.0
+    }
+}
+
+impl std::str::FromStr for WebUrl {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        url.map(Self).ok_or_else(|| anyhow!("{text:?} is not an address that starts with http:// or https://"))
+    }
+}
+
+impl TryFrom<String> for WebUrl {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for WebUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_key_is_named_with_its_line() {
+        let error = Config::parse("workers = 2\n[limits]\nisue_iterations = 3").unwrap_err().to_string();
+        assert!(error.contains("line 3") && error.contains("unknown field `isue_iterations`"), "{error}");
+    }
+
+    #[test]
+    fn only_false_turns_the_check_off() {
+        assert_eq!(Config::parse("verify = false").unwrap().check(), None);
+        assert_eq!(Config::parse("verify = 'false'").unwrap().check(), Some("false"));
+        assert!(Config::parse("verify = ''").is_err() && Config::parse("verify = true").is_err());
+    }
+
+    #[test]
+    fn sizes_read_as_docker_reads_them() {
+        for text in ["2g", "2G", "2 GB", "2Gi", "2GiB", "2048m", "2147483648"] {
+            assert_eq!(Size::try_from(text.to_owned()).unwrap(), Size(2 << 30), "{text}");
+        }
+    }
+}

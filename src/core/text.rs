@@ -1,0 +1,104 @@
+//! Cutting text to size, and keeping other people's text from acting as anything but text.
+
+use std::{borrow::Cow, sync::LazyLock};
+
+use regex::{Captures, Regex};
+
+/// A file's text, with Unix line ends: UTF-8, or what its byte-order mark says.
+pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    anyhow::ensure!(!malformed && !text.contains('\0'), "it is not UTF-8 text; save it as UTF-8");
+    Ok(text.replace("\r\n", "\n"))
+}
+
+/// The start of `text`, in at most `limit` bytes, with a mark if it was cut.
+pub fn head(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()))]).into()
+}
+
+/// The end of `text`, in at most `limit` bytes, with a mark if it was cut.
+pub fn tail(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    format!("…{}", &text[text.ceil_char_boundary(text.len() - limit + '…'.len_utf8())..]).into()
+}
+
+pub fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Spells out the characters that would drive a terminal or reorder what it shows.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    static CONTROL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"[\p{Cc}\u{202a}-\u{202e}\u{2066}-\u{2069}--[\n\t]]").expect("a valid pattern"));
+    CONTROL.replace_all(text, |found: &Captures| found[0].escape_default().to_string())
+}
+
+/// Makes text safe for a commit message or a comment: it closes no issue, pings nobody, skips no CI,
+/// and forges neither a trailer nor a hidden marker. A word joiner, which does not show, breaks each.
+pub fn defuse(text: &str) -> String {
+    static ACTIVE: LazyLock<Regex> = LazyLock::new(|| {
+        let closing = r"\b(?:(?:re)?open|clos|fix|resolv|implement)\w*:?\s*(?:\S*[#!]\d|GH-\d|https?:)";
+        let pattern = format!(r"(?i){closing}|\B@[\w<]|\bAtoll-\w+\s*:|<!--|\[(?:skip|no|ci|actions)[ -]\w+\]");
+        Regex::new(&pattern).expect("a valid pattern")
+    });
+    let broken = |found: &Captures| {
+        let (first, rest) = found[0].split_at(found[0].ceil_char_boundary(1));
+        format!("{first}\u{2060}{}", rest.replace('@', "@\u{2060}"))
+    };
+    ACTIVE.replace_all(&printable(text), broken).into_owned()
+}
+
+/// "1 issue", "2 issues".
+pub fn count(n: usize, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}
+
+/// The first few items, and how many more there are.
+pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 10;
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_and_line_ends_do_not_matter() {
+        let utf16: Vec<u8> = "\u{feff}é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(decode(&utf16).unwrap(), "é\n");
+        assert_eq!(decode("\u{feff}é\n".as_bytes()).unwrap(), "é\n");
+        assert!(decode(b"caf\xe9").is_err());
+    }
+
+    #[test]
+    fn cuts_fall_between_characters() {
+        assert_eq!(head("ééééé", 8), "éé…");
+        assert_eq!(tail("ééééé", 8), "…éé");
+    }
+
+    #[test]
+    fn control_codes_are_spelled_out() {
+        assert_eq!(printable("a\x1b[2J\r\u{9b}\n\t"), "a\\u{1b}[2J\\r\\u{9b}\n\t");
+    }
+
+    #[test]
+    fn defused_text_reads_the_same_and_does_nothing() {
+        for active in ["Fixes #12", "closes: a/b#3", "cc @team", "Atoll-Issue: 4", "<!-- x", "[skip ci]", "fix AB#7"] {
+            let safe = defuse(active);
+            assert_ne!(safe, active);
+            assert_eq!(safe.replace('\u{2060}', ""), active);
+        }
+        assert_eq!(defuse("Fix the parser, see #3, mail a@b.c"), "Fix the parser, see #3, mail a@b.c");
+    }
+}
