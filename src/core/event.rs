@@ -1,0 +1,117 @@
+//! What happens in a run. The terminal, the transcripts, the dashboard and `--json` all show these.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{commit::Commit, issue::Number, usage::Usage};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issue: Option<Number>,
+    #[serde(flatten)]
+    pub what: What,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum What {
+    RunStarted {
+        target: String,
+        commit: Commit,
+        issues: usize,
+        workers: usize,
+    },
+    Notice {
+        text: String,
+    },
+    Warning {
+        text: String,
+    },
+    /// A worker took the issue. Lanes are numbered from 0, apart for workers and verifiers.
+    Started {
+        title: String,
+        lane: usize,
+    },
+    Iteration {
+        number: u32,
+    },
+    Agent {
+        stream: Stream,
+        text: String,
+    },
+    Usage {
+        usage: Usage,
+    },
+    Checkpoint {
+        commit: Commit,
+        mishap: Option<String>,
+    },
+    /// The worker let go of the issue.
+    Released {
+        lane: usize,
+    },
+    Submitted,
+    /// With no issues, the target itself is checked.
+    CheckStarted {
+        commit: Commit,
+        issues: Vec<Number>,
+        lane: usize,
+    },
+    CheckEnded {
+        commit: Commit,
+        issues: Vec<Number>,
+        lane: usize,
+        verdict: Verdict,
+        seconds: f64,
+    },
+    Returned {
+        reason: String,
+    },
+    Parked {
+        reason: String,
+    },
+    Proposed {
+        url: String,
+    },
+    Landed {
+        commit: Commit,
+    },
+    /// A rate limit holds every agent back.
+    RateLimited {
+        until: Timestamp,
+    },
+    RunEnded {
+        summary: Box<super::status::Summary>,
+    },
+}
+
+/// The kinds of an agent's output. Text and reasoning come in pieces, which readers join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stream {
+    Reasoning,
+    Text,
+    Tool,
+    /// What a tool returned, or what the runtime or `setup` wrote to stderr.
+    Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    Cancelled,
+}
+
+impl Event {
+    /// Every issue whose transcript this belongs in.
+    pub fn issues(&self) -> &[Number] {
+        match &self.what {
+            What::CheckStarted { issues, .. } | What::CheckEnded { issues, .. } => issues,
+            _ => self.issue.as_slice(),
+        }
+    }
+}

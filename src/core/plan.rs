@@ -1,0 +1,186 @@
+//! Which issues of a backlog a run takes, how urgent each is, and what each needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    config::Issues,
+    issue::{Author, Issue, Key, Number, State},
+    references, text,
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// Every open issue, chosen or not.
+    pub issues: BTreeMap<Number, Planned>,
+    /// What the user should know about the choice.
+    pub remarks: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Planned {
+    /// Without the comments of strangers.
+    pub issue: Issue,
+    pub key: Key,
+    /// Open issues only: a closed one counts as met.
+    pub needs: Vec<Number>,
+    pub files: Vec<String>,
+    /// Lower goes first.
+    pub priority: usize,
+    pub skip: Option<Skip>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Skip {
+    NotChosen,
+    Label(String),
+    Stranger(String),
+    Assigned(String),
+    PullRequest,
+}
+
+impl std::fmt::Display for Skip {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::NotChosen => write!(f, "it is not selected"),
+            Self::Label(label) => write!(f, "it is labelled {label}"),
+            Self::Stranger(login) => write!(f, "its author, {login}, is not known to have write access"),
+            Self::Assigned(login) => write!(f, "it is assigned to {login}"),
+            Self::PullRequest => write!(f, "it has an open pull request"),
+        }
+    }
+}
+
+impl Plan {
+    /// If `named` holds any issues, they are the choice, whoever wrote them and however they are labelled.
+    pub fn new(backlog: Vec<Issue>, rules: &Issues, named: &[Number]) -> Self {
+        let listed: BTreeSet<_> = backlog.iter().map(|issue| issue.number).collect();
+        let backlog: Vec<_> = backlog.into_iter().filter(|issue| issue.state == State::Open).collect();
+        let open: BTreeSet<_> = backlog.iter().map(|issue| issue.number).collect();
+        let mut plan = Self::default();
+        let mut absent = BTreeSet::<Number>::new();
+        let mut dropped = 0;
+        for mut issue in backlog {
+            let skip = match named {
+                [] => skip(&issue, rules),
+                _ => (!named.contains(&issue.number)).then_some(Skip::NotChosen),
+            };
+            let comments = issue.comments.len();
+            issue.comments.retain(|comment| stranger(comment.author.as_ref(), rules).is_none());
+            let mut needs = references::needs(&issue);
+            if skip.is_none() {
+                dropped += comments - issue.comments.len();
+                absent.extend(needs.iter().filter(|need| !listed.contains(need)));
+            }
+            needs.retain(|need| open.contains(need));
+            let planned = Planned {
+                key: issue.key(),
+                needs: needs.into_iter().collect(),
+                files: references::files(&issue).into_iter().collect(),
+                priority: priority(&issue, rules),
+                skip,
+                issue,
+            };
+            plan.issues.insert(planned.issue.number, planned);
+        }
+        plan.remark(rules, &absent, dropped);
+        plan
+    }
+
+    fn remark(&mut self, rules: &Issues, absent: &BTreeSet<Number>, dropped: usize) {
+        let strangers = self.issues.iter().filter(|(_, planned)| matches!(planned.skip, Some(Skip::Stranger(_))));
+        let strangers: Vec<_> = strangers.map(|(number, _)| number).collect();
+        if !strangers.is_empty() {
+            self.remarks.push(format!(
+                "Skipped {} by people not known to have write access: {}. To admit one, label it `{}` and run \
+                 `atoll --refresh-issues`, or pass `--issue N`.",
+                text::count(strangers.len(), "issue"),
+                text::list(strangers),
+                rules.admit_label
+            ));
+        }
+        if dropped > 0 {
+            let comments = text::count(dropped, "comment");
+            self.remarks.push(format!("Left out {comments} by people not known to have write access."));
+        }
+        if !self.issues.is_empty() && self.issues.values().all(|planned| planned.issue.author.is_none()) {
+            self.remarks.push("The issues name no authors, so they count as your own choice.".into());
+        }
+        if !absent.is_empty() {
+            self.remarks
+                .push(format!("Dependencies that are not in the backlog count as closed: {}.", text::list(absent)));
+        }
+    }
+
+    pub fn chosen(&self) -> impl Iterator<Item = &Planned> {
+        self.issues.values().filter(|planned| planned.skip.is_none())
+    }
+}
+
+fn stranger<'a>(author: Option<&'a Author>, rules: &Issues) -> Option<&'a Author> {
+    author.filter(|author| {
+        !author.trusted && !rules.trusted_authors.iter().any(|own| own.eq_ignore_ascii_case(&author.login))
+    })
+}
+
+fn skip(issue: &Issue, rules: &Issues) -> Option<Skip> {
+    if !rules.labels.is_empty() && !rules.labels.iter().any(|label| issue.has_label(label)) {
+        Some(Skip::NotChosen)
+    } else if let Some(label) = rules.skip_labels.iter().find(|label| issue.has_label(label)) {
+        Some(Skip::Label(label.clone()))
+    } else if let Some(author) = stranger(issue.author.as_ref(), rules).filter(|_| !issue.admitted) {
+        Some(Skip::Stranger(author.login.clone()))
+    } else if let Some(login) = issue.assignees.first() {
+        Some(Skip::Assigned(login.clone()))
+    } else {
+        issue.has_pull_request.then_some(Skip::PullRequest)
+    }
+}
+
+fn priority(issue: &Issue, rules: &Issues) -> usize {
+    if !rules.priority_labels.is_empty() {
+        return rules.priority_labels.iter().position(|label| issue.has_label(label)).unwrap_or(usize::MAX);
+    }
+    let usual = |label: &String| {
+        let label = label.to_lowercase().replace("priority", "");
+        match label.trim_matches(|c: char| !c.is_alphanumeric()) {
+            "p0" | "critical" | "urgent" => Some(0),
+            "p1" | "high" => Some(1),
+            "p2" | "medium" => Some(2),
+            "p3" | "p4" | "low" => Some(4),
+            _ => None,
+        }
+    };
+    issue.labels.iter().filter_map(usual).min().unwrap_or(3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::backlog;
+
+    const BACKLOG: &str = r#"[
+        {"number": 1, "title": "a", "state": "closed"},
+        {"number": 2, "title": "b", "author": {"login": "x"}, "labels": ["atoll"]},
+        {"number": 3, "title": "c", "body": "Depends on #1, #2", "labels": ["Priority: High"], "comments": [
+            {"author": {"login": "x"}, "authorAssociation": "MEMBER", "body": "Blocked by #4"},
+            {"author": {"login": "y"}, "authorAssociation": "OWNER", "body": "kept"}]},
+        {"number": 4, "title": "d", "assignees": ["z"]}]"#;
+
+    fn plan(named: &[Number]) -> Plan {
+        Plan::new(backlog::parse(BACKLOG).unwrap(), &Issues::default(), named)
+    }
+
+    #[test]
+    fn a_strangers_text_is_kept_out() {
+        let plan = plan(&[]);
+        assert_eq!(plan.issues[&Number(2)].skip, Some(Skip::Stranger("x".into())));
+        assert_eq!(plan.issues[&Number(4)].skip, Some(Skip::Assigned("z".into())));
+        let third = &plan.issues[&Number(3)];
+        assert_eq!((&third.needs[..], third.priority, third.issue.comments.len()), (&[Number(2)][..], 1, 1));
+    }
+
+    #[test]
+    fn naming_an_issue_admits_it_alone() {
+        assert_eq!(plan(&[Number(2)]).chosen().map(|planned| planned.issue.number).collect::<Vec<_>>(), [Number(2)]);
+    }
+}

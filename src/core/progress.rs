@@ -1,0 +1,157 @@
+//! `progress.txt`: what an agent added to it, how notes join it, and what others get to read of it.
+
+use std::time::Duration;
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use serde::{Deserialize, Serialize};
+use similar::{ChangeTag, TextDiff};
+
+use super::{issue::Number, text};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notes {
+    Added(String),
+    /// Stands in place of all that the issue wrote before.
+    Reworded(String),
+}
+
+/// A log's text. Old entries in a stray encoding are never a reason to refuse it.
+pub fn read(log: &[u8]) -> String {
+    UTF_8.decode(log).0.replace("\r\n", "\n")
+}
+
+/// What the agent wrote while the file went from `before` to `after`. `own` is the issue's entry at the
+/// end of `before`, if the agent may reword it.
+pub fn measure(before: &[u8], after: &[u8], own: Option<&str>) -> Notes {
+    let ended = |text: String| if text.trim().is_empty() { String::new() } else { text.trim_end().to_owned() + "\n" };
+    if let Some(more) = after.strip_prefix(before).filter(|more| !more.contains(&0)) {
+        return Notes::Added(ended(read(more)));
+    }
+    let (before, after) = (ended(read(before)), ended(read(after)));
+    let reworded = own.and_then(|own| after.strip_prefix(before.strip_suffix(own)?));
+    if let Some(all) = reworded.filter(|all| !all.trim().is_empty()) {
+        return Notes::Reworded(all.to_owned());
+    }
+    // An agent that overwrites the file has written all of it, even the lines that old entries have too.
+    if before.lines().count() > 2 * after.lines().count() && !before.contains(after.trim()) {
+        return Notes::Added(after);
+    }
+    let diff = TextDiff::configure().timeout(Duration::from_secs(5)).diff_lines(&before, &after);
+    let inserted = diff.iter_all_changes().filter(|change| change.tag() == ChangeTag::Insert);
+    Notes::Added(ended(inserted.map(|change| change.value()).collect()))
+}
+
+/// An issue's notes as they enter the log: as written, under a heading if they have none.
+pub fn entry(notes: &str, issue: Number, date: jiff::civil::Date) -> String {
+    let notes = notes.trim_start_matches('\n');
+    match notes.lines().any(|line| line.starts_with("## ")) || notes.is_empty() {
+        true => notes.to_owned(),
+        false => format!("## {date} - {issue}\n\n{notes}"),
+    }
+}
+
+/// The bytes to put after `log` for `entry`, in the log's own encoding and line ends.
+pub fn addition(log: &[u8], entry: &str) -> Vec<u8> {
+    let encoding = Encoding::for_bom(log).map_or(UTF_8, |(encoding, _)| encoding);
+    let end = encoding.decode_with_bom_removal(&log[log.len().saturating_sub(8)..]).0;
+    let gap = match end.replace('\r', "").as_str() {
+        _ if entry.is_empty() => "",
+        end if end.is_empty() || end.ends_with("\n\n") => "",
+        end if end.ends_with('\n') => "\n",
+        _ => "\n\n",
+    };
+    let more = format!("{gap}{entry}");
+    let more = if end.contains("\r\n") { more.replace('\n', "\r\n") } else { more };
+    match encoding {
+        _ if encoding == UTF_16LE => more.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        _ if encoding == UTF_16BE => more.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        _ => more.into_bytes(),
+    }
+}
+
+/// The entries of a log, newest first. One starts at a `##` heading or after a `---` line.
+pub fn entries(log: &str) -> impl Iterator<Item = &str> {
+    let mut lines = log.split_inclusive('\n').rev();
+    let (mut start, mut end) = (log.len(), log.len());
+    let next = move || {
+        for line in lines.by_ref() {
+            start -= line.len();
+            let is_rule = line.trim_end() == "---";
+            if is_rule || line.starts_with("## ") || start == 0 {
+                let from = if is_rule { start + line.len() } else { start };
+                return Some(log[from..std::mem::replace(&mut end, start)].trim());
+            }
+        }
+        None
+    };
+    std::iter::from_fn(next).filter(|entry| !entry.is_empty())
+}
+
+/// An entry's heading and learnings, or all of it if it marks none.
+fn lesson(entry: &str) -> String {
+    let heading = entry.lines().next().unwrap_or_default();
+    let lesson = match entry[heading.len()..].split_once("Learnings") {
+        Some((_, learned)) => format!("{heading}\n{}", learned.trim_start_matches([':', '*', ' ', '\n'])),
+        None => entry.to_owned(),
+    };
+    text::head(&lesson, 600).into_owned()
+}
+
+/// The lessons that fit in `limit` bytes: the newest, after those that name one of `files`.
+pub fn digest<'a>(entries: impl Iterator<Item = &'a str>, files: &[String], limit: usize) -> String {
+    let mut recent: Vec<_> = entries.take(500).collect();
+    recent.sort_by_cached_key(|entry| !files.iter().take(20).any(|file| entry.contains(file)));
+    fit(recent.into_iter().map(lesson), limit)
+}
+
+/// As many of `parts` as fit in `limit` bytes, with a blank line between them.
+pub fn fit(parts: impl Iterator<Item = impl AsRef<str>>, limit: usize) -> String {
+    let mut all = String::new();
+    for part in parts {
+        let part = text::head(part.as_ref(), limit / 2);
+        if all.len() + part.len() + 2 > limit {
+            break;
+        }
+        all += if all.is_empty() { "" } else { "\n\n" };
+        all += &part;
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_are_what_the_file_gained() {
+        let added = |text: &str| Notes::Added(text.into());
+        assert_eq!(measure(b"old\n", b"old\nnew", None), added("new\n"));
+        assert_eq!(measure(b"a\nb\n", b"top\na\nb\nend\n", None), added("top\nend\n"));
+        assert_eq!(measure(b"a\r\nb\r\n", b"a\nb\nnew\n", None), added("new\n"));
+        assert_eq!(measure(b"a\nb\n", b"", None), added(""));
+        assert_eq!(measure(b"a\nL:\nb\nc\nd\ne\nf\n", b"x\nL:\ny\n", None), added("x\nL:\ny\n"));
+        assert_eq!(measure(b"old\nteh\n", b"old\nthe\n", Some("teh\n")), Notes::Reworded("the\n".into()));
+    }
+
+    #[test]
+    fn an_entry_follows_the_log_in_its_own_form() {
+        assert_eq!(addition(b"", "e\n"), b"e\n");
+        assert_eq!(addition(b"old", "e\n"), b"\n\ne\n");
+        assert_eq!(addition(b"old\r\n", "e\n"), b"\r\ne\r\n");
+        let mut log: Vec<u8> = "\u{feff}an old line\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        log.extend(addition(&log, "é\n"));
+        assert_eq!(read(&log), "an old line\n\né\n");
+    }
+
+    #[test]
+    fn entries_of_any_form_come_newest_first() {
+        let log = "intro\n---\nplain\n---\n## one\n- a\n\n## two\n";
+        assert_eq!(entries(log).collect::<Vec<_>>(), ["## two", "## one\n- a", "plain", "intro"]);
+    }
+
+    #[test]
+    fn the_digest_prefers_lessons_about_the_same_files() {
+        let log = "## 1\n- did\n**Learnings:**\n- a.rs is odd\n## 2\n- did\n**Learnings:**\n- other\n";
+        assert_eq!(digest(entries(log), &["a.rs".into()], 100), "## 1\n- a.rs is odd\n\n## 2\n- other");
+    }
+}

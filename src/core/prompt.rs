@@ -1,0 +1,135 @@
+//! One iteration's prompt. What never changes comes first, so that providers can cache it.
+
+use anyhow::Result;
+use minijinja::{Environment, UndefinedBehavior, context, syntax::SyntaxConfig, value::Serde};
+
+use super::{issue::Number, progress, record::Setback, status::Facts, text};
+
+// Atoll's own share of a prompt: with the templates, these add up to under 16 KB.
+const TASKS: usize = 1800;
+const OWN_NOTES: usize = 2400;
+const DIGEST: usize = 3000;
+const SETBACK: usize = 3200;
+const GUIDANCE: usize = 1000;
+// The issue's share.
+const BODY: usize = 256 << 10;
+const COMMENTS: usize = 64 << 10;
+
+/// What every prompt of a run has in common.
+pub struct Prompter {
+    templates: Environment<'static>,
+    instructions: String,
+    check: Option<String>,
+    progress_file: String,
+}
+
+impl Prompter {
+    pub fn new(instructions: String, check: Option<&str>, progress_file: &str) -> Result<Self> {
+        let mut templates = Environment::new();
+        templates.set_undefined_behavior(UndefinedBehavior::Strict);
+        templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+        templates.add_template("iteration.md", include_str!("../../prompts/iteration.md"))?;
+        templates.add_template("conflict.md", include_str!("../../prompts/conflict.md"))?;
+        templates.add_template("red.md", include_str!("../../prompts/red.md"))?;
+        templates.add_template("review.md", include_str!("../../prompts/review.md"))?;
+        Ok(Self { templates, instructions, check: check.map(str::to_owned), progress_file: progress_file.to_owned() })
+    }
+
+    pub fn render(&self, facts: &Facts, number: Number, log: &str, today: jiff::civil::Date) -> Result<String> {
+        let planned = facts.plan.issues.get(&number).ok_or_else(|| anyhow::anyhow!("{number} left the backlog"))?;
+        let (issue, record) = (&planned.issue, facts.record(number));
+        let comments = issue.comments.iter().map(|comment| match &comment.author {
+            Some(author) => format!("{} wrote:\n{}", author.login, comment.body.trim()),
+            None => comment.body.trim().to_owned(),
+        });
+        let mut tasks = facts.tasks(planned);
+        tasks.sort_by_key(|task| task.done);
+        let tasks = tasks.iter().map(|task| format!("- [{}] {}\n", if task.done { 'x' } else { ' ' }, task.title));
+        let others = entries_in_flight(facts, number).chain(progress::entries(log));
+        let unmerged = record.work.as_ref().map(|work| work.unmerged_paths()).unwrap_or_default();
+        let (repair, detail) = match &record.setback {
+            _ if !unmerged.is_empty() => ("conflict", text::head(&unmerged.join("\n"), SETBACK).into_owned()),
+            Some(Setback::Markers { paths }) => ("markers", text::head(&paths.join("\n"), SETBACK).into_owned()),
+            Some(Setback::Red { ending, output }) => {
+                ("red", format!("{}\n[the check {ending}]", text::tail(output.trim_end(), SETBACK)))
+            }
+            Some(Setback::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
+            Some(Setback::Conflict { .. }) => ("merged", String::new()),
+            None => ("", String::new()),
+        };
+        let values = context! {
+            instructions => self.instructions.trim(),
+            check => Serde(self.check.as_deref().map(|check| text::head(check, 300))),
+            progress_file => self.progress_file.as_str(),
+            number => number.to_string(),
+            title => issue.title.as_str(),
+            body => text::head(issue.body.trim(), BODY).into_owned(),
+            comments => text::tail(&comments.collect::<Vec<_>>().join("\n\n"), COMMENTS).into_owned(),
+            guidance => text::tail(&record.guidance.join("\n"), GUIDANCE.max(record.guidance.last().map_or(0, String::len))).into_owned(),
+            tasks => text::head(tasks.collect::<String>().trim_end(), TASKS).into_owned(),
+            own_notes => text::tail(record.notes.trim(), OWN_NOTES).into_owned(),
+            digest => progress::digest(others, &planned.files, DIGEST),
+            mishap => Serde(record.mishap.as_deref().map(|mishap| text::head(mishap, 500))),
+            repair, detail,
+            iteration => record.iterations + 1,
+            today => today.to_string(),
+        };
+        Ok(self.templates.get_template("iteration.md")?.render(values)?)
+    }
+}
+
+/// The entries that other issues have written and not yet landed.
+pub fn entries_in_flight(facts: &Facts, except: Number) -> impl Iterator<Item = &str> {
+    let others = facts.plan.issues.iter().rev().filter(move |(number, _)| **number != except);
+    others
+        .filter_map(|(_, planned)| facts.records.get(&planned.key).filter(|_| facts.landing(planned).is_none()))
+        .flat_map(|record| progress::entries(&record.notes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::{
+        config::Issues,
+        issue::Issue,
+        plan::Plan,
+        record::{Record, Task},
+        signal,
+    };
+
+    fn facts(issues: u64) -> Facts {
+        let issue = |n| Issue { number: Number(n), title: format!("{{{{ title {n} }}}}"), ..Issue::default() };
+        Facts { plan: Plan::new((1..=issues).map(issue).collect(), &Issues::default(), &[]), ..Facts::default() }
+    }
+
+    fn render(facts: &Facts, number: u64, log: &str) -> String {
+        let prompter = Prompter::new("Be kind.".into(), Some("make test"), "progress.txt").unwrap();
+        prompter.render(facts, Number(number), log, jiff::civil::date(2027, 1, 1)).unwrap()
+    }
+
+    #[test]
+    fn atolls_share_stays_under_16_kb_however_much_there_is() {
+        let mut facts = facts(5000);
+        let long = "## entry\n**Learnings:**\n- something that was learned the hard way\n".repeat(100);
+        let record = Record {
+            notes: long.clone(),
+            tasks: Some(vec![Task { title: "A task with a title".into(), done: false }; 200]),
+            setback: Some(Setback::Red { ending: "exited with status 1".into(), output: long.clone() }),
+            mishap: Some(long.clone()),
+            guidance: vec!["Try again".into(); 500],
+            ..Record::default()
+        };
+        facts.records = facts.plan.issues.values().map(|planned| (planned.key.clone(), record.clone())).collect();
+        let size = render(&facts, 1, &long.repeat(1600)).len();
+        assert!((12_000..16_000).contains(&size), "{size}");
+    }
+
+    #[test]
+    fn prompts_share_their_start_and_an_echo_is_no_claim() {
+        let (first, second) = (render(&facts(2), 1, "## a"), render(&facts(2), 2, "## b"));
+        let shared = first.split("# Your issue").next().unwrap();
+        assert!(shared.contains("Be kind.") && second.starts_with(shared));
+        assert!(first.contains("{{ title 1 }}"));
+        assert_eq!(signal::read(&first), None);
+    }
+}

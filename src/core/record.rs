@@ -1,0 +1,367 @@
+//! The facts that are kept about one issue, and how an iteration or a person changes them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    commit::Commit,
+    config::Limits,
+    issue::Number,
+    progress::Notes,
+    signal::{self, Signal},
+    text,
+    usage::Usage,
+};
+
+/// Iterations in a row that may change nothing before the issue is parked.
+const STALL: u32 = 3;
+/// The most that an issue may add to the log.
+pub const NOTES_LIMIT: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub work: Option<Work>,
+    pub iterations: u32,
+    /// What was spent before the last retry, which the limits no longer count.
+    pub forgiven: Spent,
+    pub idle: u32,
+    pub notes: String,
+    /// None until the agent first writes its list.
+    pub tasks: Option<Vec<Task>>,
+    /// The agent says that the work is done.
+    pub claimed: bool,
+    /// The end of the agent's last text.
+    pub last_word: String,
+    pub setback: Option<Setback>,
+    /// The target must be merged in before the next iteration.
+    pub behind: bool,
+    /// What went wrong with the last iteration, for the next one to know.
+    pub mishap: Option<String>,
+    pub parked: Option<Park>,
+    pub waits_for: Vec<Number>,
+    /// What people said when they retried it.
+    pub guidance: Vec<String>,
+    /// The fingerprint of the protected change that a person let through.
+    pub approved: Option<String>,
+    pub usage: Usage,
+    /// Where `atoll/issue-N` stood in the user's repository when Atoll last wrote or read it.
+    pub exported: Option<Commit>,
+    pub proposal: Option<Proposal>,
+    pub landed: Option<Landed>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spent {
+    pub iterations: u32,
+    pub tokens: u64,
+}
+
+/// An issue's change is the difference from `base` to `head`, whatever the agent did to the history between.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Work {
+    pub head: Commit,
+    /// The last commit of the target that `head` holds.
+    pub base: Commit,
+    /// If there are any, `head` is a merge in progress, with conflict markers in its files.
+    pub unmerged: Vec<Unmerged>,
+}
+
+impl Work {
+    pub fn at(commit: Commit) -> Self {
+        Self { head: commit, base: commit, unmerged: Vec::new() }
+    }
+
+    pub fn unmerged_paths(&self) -> Vec<String> {
+        let mut paths: Vec<_> = self.unmerged.iter().map(|entry| entry.path.clone()).collect();
+        paths.dedup();
+        paths
+    }
+}
+
+/// One side of a conflict, as git's index holds it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unmerged {
+    pub path: String,
+    pub stage: u8,
+    pub mode: u32,
+    pub blob: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub title: String,
+    pub done: bool,
+}
+
+/// Why work that was claimed as done came back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Setback {
+    Conflict { paths: Vec<String> },
+    Markers { paths: Vec<String> },
+    Red { ending: String, output: String },
+    Review { text: String },
+}
+
+impl fmt::Display for Setback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Conflict { paths } => write!(f, "it conflicts with the target in {}", text::list(paths)),
+            Self::Markers { paths } => write!(f, "it leaves conflict markers in {}", text::list(paths)),
+            Self::Red { ending, output } => {
+                let last = output.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no output");
+                write!(f, "the check {ending}: {}", text::head(last.trim(), 200))
+            }
+            Self::Review { .. } => f.write_str("its pull request has feedback"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Park {
+    Iterations {
+        limit: u32,
+    },
+    Tokens {
+        limit: u64,
+    },
+    Stalled,
+    NoChange,
+    Question {
+        text: String,
+    },
+    Protected {
+        paths: Vec<String>,
+        fingerprint: String,
+    },
+    /// It landed, and then someone took its commit off the branch.
+    Removed,
+    Declined {
+        url: String,
+    },
+    Stopped,
+    /// Its sandbox failed or broke the rules, again and again.
+    Broken {
+        cause: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Landed {
+    pub target: String,
+    pub commit: Commit,
+    /// The tracker has yet to be told, or the log has yet to get the notes.
+    pub loose_ends: bool,
+}
+
+/// A pull request that Atoll opened.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposal {
+    pub number: u64,
+    pub url: String,
+    pub commit: Commit,
+    /// It holds the issue's latest work, and waits for people.
+    pub current: bool,
+    /// The feedback that has been passed to the agent.
+    pub heard: Vec<String>,
+}
+
+/// How one iteration ended.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    pub work: Work,
+    /// Something besides the notes is different.
+    pub changed: bool,
+    pub notes: Notes,
+    pub end: End,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    Said(String),
+    Failed(String),
+    /// Atoll cut it short for a reason that is not the issue's fault. It does not count.
+    Interrupted,
+}
+
+/// What a person can ask for, through the command line or the dashboard.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Request {
+    Retry { note: Option<String> },
+    Approve { fingerprint: String },
+    Stop,
+}
+
+impl Record {
+    pub fn absorb(&mut self, turn: Turn) {
+        self.work = Some(turn.work);
+        self.mishap = None;
+        match turn.notes {
+            Notes::Added(more) if self.notes.len() + more.len() <= NOTES_LIMIT => self.notes += &more,
+            Notes::Reworded(all) if all.len() <= NOTES_LIMIT => self.notes = all,
+            _ => self.mishap = Some("Its notes were over 1 MiB and were not kept. Write short ones.".into()),
+        }
+        if turn.changed {
+            self.idle = 0;
+        }
+        if turn.end != End::Interrupted {
+            self.iterations += 1;
+            self.idle += u32::from(!turn.changed);
+        }
+        match turn.end {
+            End::Interrupted => {}
+            End::Failed(cause) => self.mishap = Some(format!("The agent {cause}.")),
+            End::Said(said) => self.hear(&said),
+        }
+    }
+
+    fn hear(&mut self, said: &str) {
+        let words = said.lines().filter(|line| signal::read(line).is_none()).collect::<Vec<_>>().join("\n");
+        self.last_word = text::tail(words.trim(), 1500).into_owned();
+        match signal::read(said) {
+            Some(Signal::Complete) if self.work.as_ref().is_some_and(|work| !work.unmerged.is_empty()) => {
+                self.mishap = Some("It claimed to be done, but the merge was still unresolved.".into());
+            }
+            Some(Signal::Complete) => self.claimed = self.parked.is_none(),
+            Some(Signal::Split) => self.mishap = Some("Its task was too large. Split it before you go on.".into()),
+            None => {}
+        }
+    }
+
+    pub fn send_back(&mut self, setback: Setback) {
+        self.claimed = false;
+        self.behind = true;
+        self.setback = Some(setback);
+        if let Some(proposal) = &mut self.proposal {
+            proposal.current = false;
+        }
+    }
+
+    pub fn park(&mut self, reason: Park) {
+        self.claimed = false;
+        self.parked = Some(reason);
+    }
+
+    pub fn tokens_left(&self, limits: &Limits) -> u64 {
+        limits.issue_tokens.saturating_sub(self.usage.tokens().saturating_sub(self.forgiven.tokens))
+    }
+
+    /// The limit that forbids another iteration, if one does.
+    pub fn exhausted(&self, limits: &Limits) -> Option<Park> {
+        if self.tokens_left(limits) == 0 {
+            Some(Park::Tokens { limit: limits.issue_tokens })
+        } else if self.idle >= STALL {
+            Some(Park::Stalled)
+        } else if self.iterations - self.forgiven.iterations >= limits.issue_iterations {
+            Some(Park::Iterations { limit: limits.issue_iterations })
+        } else {
+            None
+        }
+    }
+
+    /// Safe to repeat.
+    pub fn grant(&mut self, request: &Request) {
+        match request {
+            Request::Retry { note } => {
+                self.start_over();
+                self.behind = self.work.is_some();
+                self.guidance.extend(note.clone().filter(|note| self.guidance.last() != Some(note)));
+            }
+            Request::Approve { fingerprint } => {
+                if matches!(&self.parked, Some(Park::Protected { fingerprint: held, .. }) if held == fingerprint) {
+                    self.approved = Some(fingerprint.clone());
+                    self.parked = None;
+                    self.claimed = true;
+                }
+            }
+            Request::Stop => self.park(Park::Stopped),
+        }
+    }
+
+    /// Gives the issue a fresh allowance.
+    pub fn start_over(&mut self) {
+        if let Some(Park::Question { text }) = self.parked.take() {
+            self.guidance.push(format!("(You asked: {text})"));
+        }
+        self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+        self.idle = 0;
+        self.landed = None;
+        self.waits_for.clear();
+    }
+
+    /// Forgets what only unlanded work needs. The notes stay until the loose ends are tied.
+    pub fn land(&mut self, target: &str, commit: Commit) {
+        *self = Self {
+            iterations: self.iterations,
+            usage: self.usage,
+            notes: std::mem::take(&mut self.notes),
+            tasks: self.tasks.take(),
+            exported: self.exported,
+            landed: Some(Landed { target: target.to_owned(), commit, loose_ends: true }),
+            ..Self::default()
+        };
+    }
+
+    pub fn explain(&self, park: &Park) -> String {
+        let last = match (&self.mishap, &self.setback) {
+            (Some(mishap), _) => format!(". {mishap}"),
+            (None, Some(setback)) => format!("; {setback}"),
+            (None, None) => String::new(),
+        };
+        match park {
+            Park::Iterations { limit } => format!("it used up its {}{last}", text::count(*limit as usize, "iteration")),
+            Park::Tokens { limit } => format!("it used up its budget of {limit} tokens"),
+            Park::Stalled => format!("{STALL} iterations in a row changed nothing{last}"),
+            Park::NoChange if self.last_word.is_empty() => "the agent claimed to be done, but changed nothing".into(),
+            Park::NoChange => format!("the agent changed nothing, and said: {}", self.last_word),
+            Park::Question { text } => format!("the agent asks: {text}"),
+            Park::Protected { paths, .. } => format!("it changes protected paths: {}", text::list(paths)),
+            Park::Removed => "it landed, but its commit is no longer on the branch".into(),
+            Park::Declined { url } => format!("its pull request was closed unmerged: {url}"),
+            Park::Stopped => "someone stopped it".into(),
+            Park::Broken { cause } => format!("its sandbox kept failing: {cause}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn turn(changed: bool, end: End) -> Turn {
+        Turn { work: Work::at(Commit(git2::Oid::ZERO_SHA1)), changed, notes: Notes::Added("n\n".into()), end }
+    }
+
+    #[test]
+    fn an_interruption_keeps_the_notes_and_costs_nothing() {
+        let mut record = Record::default();
+        record.absorb(turn(false, End::Interrupted));
+        assert_eq!((record.iterations, record.idle, record.notes.as_str()), (0, 0, "n\n"));
+    }
+
+    #[test]
+    fn idling_parks_and_a_retry_starts_the_count_again() {
+        let (mut record, limits) = (Record::default(), Limits::default());
+        for _ in 0..STALL {
+            assert_eq!(record.exhausted(&limits), None);
+            record.absorb(turn(false, End::Said("Thinking".into())));
+        }
+        assert_eq!(record.exhausted(&limits), Some(Park::Stalled));
+        record.grant(&Request::Retry { note: None });
+        assert_eq!(record.exhausted(&limits), None);
+    }
+
+    #[test]
+    fn an_approval_covers_only_the_change_that_was_seen() {
+        let mut record = Record::default();
+        record.park(Park::Protected { paths: Vec::new(), fingerprint: "new".into() });
+        record.grant(&Request::Approve { fingerprint: "old".into() });
+        assert!(record.parked.is_some() && !record.claimed);
+        record.grant(&Request::Approve { fingerprint: "new".into() });
+        assert!(record.parked.is_none() && record.claimed);
+    }
+}

@@ -1,0 +1,56 @@
+//! What an agent's final text says about its issue.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Complete,
+    /// Coralph's word for a task that is too large for one iteration.
+    Split,
+}
+
+/// A signal counts only alone on a line, and outside a code block, where it would be a quotation.
+pub fn read(text: &str) -> Option<Signal> {
+    let mut said = None;
+    let mut fenced = None;
+    for line in text.lines().map(str::trim) {
+        match (line.starts_with("```"), &mut fenced) {
+            (true, Some(_)) => fenced = None,
+            (true, None) => fenced = Some(None),
+            (false, Some(quoted)) => *quoted = of_line(line).or(*quoted),
+            (false, None) => said = of_line(line).or(said),
+        }
+    }
+    // A fence that never closes is stray output, not a quotation.
+    fenced.flatten().or(said)
+}
+
+fn of_line(line: &str) -> Option<Signal> {
+    let promised = line.strip_prefix("<promise>").and_then(|rest| rest.strip_suffix("</promise>"));
+    match promised.unwrap_or(line) {
+        "COMPLETE" if promised.is_some() => Some(Signal::Complete),
+        "ALL_TASKS_COMPLETE" | "NO_OPEN_ISSUES" => Some(Signal::Complete),
+        "HANG_ON_A_SECOND" => Some(Signal::Split),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_stands_alone_on_its_line() {
+        for claim in ["Done.\r\n  <promise>COMPLETE</promise>\r\n", "```\nx\n```\nALL_TASKS_COMPLETE"] {
+            assert_eq!(read(claim), Some(Signal::Complete), "{claim}");
+        }
+        for other in [
+            "I will not say <promise>COMPLETE</promise> yet",
+            "`<promise>COMPLETE</promise>`",
+            "> <promise>COMPLETE</promise>",
+            "When done I print:\n```\n<promise>COMPLETE</promise>\n```",
+            "COMPLETE",
+        ] {
+            assert_eq!(read(other), None, "{other}");
+        }
+        assert_eq!(read("<promise>HANG_ON_A_SECOND</promise>"), Some(Signal::Split));
+    }
+}
