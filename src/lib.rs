@@ -3,4 +3,16 @@
 //! This library exists for the `atoll` binary, its tests and its benchmarks; it is not a stable API.
 //! `docs/architecture.md` follows one issue through the modules.
 
+#[cfg(target_os = "linux")]
+pub mod agent;
+pub mod cli;
+pub mod coordinator;
 pub mod core;
+pub mod gateway;
+pub mod git;
+pub mod link;
+pub mod sandbox;
+pub mod store;
+pub mod ui;
+#[cfg(target_os = "linux")]
+pub mod worker;

@@ -194,7 +194,7 @@ impl Default for Deliver {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
     Local,
@@ -267,6 +267,8 @@ pub struct Limits {
     pub issue_iterations: u32,
     pub run_tokens: Option<u64>,
     pub issue_tokens: u64,
+    /// For `atoll serve`.
+    pub day_tokens: u64,
     #[serde(with = "humantime_serde")]
     pub iteration_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -283,6 +285,7 @@ impl Default for Limits {
             issue_iterations: 10,
             run_tokens: None,
             issue_tokens: 50_000_000,
+            day_tokens: 200_000_000,
             iteration_timeout: Duration::from_mins(30),
             verify_timeout: Duration::from_mins(60),
             silence: None,

@@ -7,11 +7,14 @@ use super::{
 
 /// Marks the commit that lands an issue. Git, not Atoll's store, is the truth about what has landed.
 pub const TRAILER: &str = "Atoll-Issue";
+/// The subject under which the worker commits what an agent left uncommitted.
+pub const LEFTOVERS: &str = "Checkpoint";
 
 /// `steps` are the subjects of the agent's own commits, oldest first.
 pub fn for_issue(issue: &Issue, steps: &[String]) -> String {
     let line = |words: &str, limit| text::defuse(&text::head(&text::one_line(words), limit));
-    let mut steps: Vec<_> = steps.iter().map(|step| format!("- {}\n", line(step, 200))).collect();
+    let mut steps: Vec<_> =
+        steps.iter().filter(|step| *step != LEFTOVERS).map(|step| format!("- {}\n", line(step, 200))).collect();
     steps.dedup();
     let gap = if steps.is_empty() { "" } else { "\n" };
     format!("{} ({})\n\n{}{gap}{TRAILER}: {}\n", line(&issue.title, 120), issue.number, steps.concat(), issue.key().0)

@@ -1,12 +1,16 @@
 //! What Atoll knows and decides. Nothing here does I/O or reads a clock.
 
 pub mod backlog;
+pub mod backoff;
 pub mod capacity;
 pub mod commit;
 pub mod config;
+pub mod digest;
 pub mod event;
+pub mod grants;
 pub mod hosts;
 pub mod issue;
+pub mod lfs;
 pub mod message;
 pub mod mistake;
 pub mod plan;
@@ -17,7 +21,9 @@ pub mod queue;
 pub mod record;
 pub mod references;
 pub mod schedule;
+pub mod setup;
 pub mod signal;
+pub mod stack;
 pub mod status;
 pub mod text;
 pub mod usage;

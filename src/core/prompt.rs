@@ -23,11 +23,17 @@ pub struct Prompter {
     progress_file: String,
 }
 
+/// An unknown variable is an error.
+pub fn templates() -> Result<Environment<'static>> {
+    let mut templates = Environment::new();
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+    Ok(templates)
+}
+
 impl Prompter {
     pub fn new(instructions: String, check: Option<&str>, progress_file: &str) -> Result<Self> {
-        let mut templates = Environment::new();
-        templates.set_undefined_behavior(UndefinedBehavior::Strict);
-        templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+        let mut templates = templates()?;
         templates.add_template("iteration.md", include_str!("../../prompts/iteration.md"))?;
         templates.add_template("conflict.md", include_str!("../../prompts/conflict.md"))?;
         templates.add_template("red.md", include_str!("../../prompts/red.md"))?;
@@ -44,7 +50,7 @@ impl Prompter {
         });
         let mut tasks = facts.tasks(planned);
         tasks.sort_by_key(|task| task.done);
-        let tasks = tasks.iter().map(|task| format!("- [{}] {}\n", if task.done { 'x' } else { ' ' }, task.title));
+        let tasks = tasks.iter().map(|task| format!("{task}\n"));
         let others = entries_in_flight(facts, number).chain(progress::entries(log));
         let unmerged = record.work.as_ref().map(|work| work.unmerged_paths()).unwrap_or_default();
         let (repair, detail) = match &record.setback {

@@ -153,6 +153,11 @@ impl Queue {
         self.verifiers = verifiers;
     }
 
+    /// The landing failed, and the run is ending.
+    pub fn give_up_landing(&mut self) {
+        self.landing = 0;
+    }
+
     pub fn trust_tip(&mut self) {
         self.health = Health::Sound;
     }

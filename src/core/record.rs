@@ -22,6 +22,9 @@ pub const NOTES_LIMIT: usize = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
+    /// These outlast the issue's place in the backlog.
+    pub number: Number,
+    pub title: String,
     pub work: Option<Work>,
     pub iterations: u32,
     /// What was spent before the last retry, which the limits no longer count.
@@ -46,8 +49,6 @@ pub struct Record {
     /// The fingerprint of the protected change that a person let through.
     pub approved: Option<String>,
     pub usage: Usage,
-    /// Where `atoll/issue-N` stood in the user's repository when Atoll last wrote or read it.
-    pub exported: Option<Commit>,
     pub proposal: Option<Proposal>,
     pub landed: Option<Landed>,
 }
@@ -64,13 +65,15 @@ pub struct Work {
     pub head: Commit,
     /// The last commit of the target that `head` holds.
     pub base: Commit,
+    /// What `base` was before the target was last merged in.
+    pub earlier_base: Option<Commit>,
     /// If there are any, `head` is a merge in progress, with conflict markers in its files.
     pub unmerged: Vec<Unmerged>,
 }
 
 impl Work {
     pub fn at(commit: Commit) -> Self {
-        Self { head: commit, base: commit, unmerged: Vec::new() }
+        Self { head: commit, base: commit, earlier_base: None, unmerged: Vec::new() }
     }
 
     pub fn unmerged_paths(&self) -> Vec<String> {
@@ -95,6 +98,12 @@ pub struct Task {
     pub done: bool,
 }
 
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "- [{}] {}", if self.done { 'x' } else { ' ' }, self.title)
+    }
+}
+
 /// Why work that was claimed as done came back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -110,10 +119,7 @@ impl fmt::Display for Setback {
         match self {
             Self::Conflict { paths } => write!(f, "it conflicts with the target in {}", text::list(paths)),
             Self::Markers { paths } => write!(f, "it leaves conflict markers in {}", text::list(paths)),
-            Self::Red { ending, output } => {
-                let last = output.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no output");
-                write!(f, "the check {ending}: {}", text::head(last.trim(), 200))
-            }
+            Self::Red { ending, output } => write!(f, "the check {ending}: {}", text::evidence(output)),
             Self::Review { .. } => f.write_str("its pull request has feedback"),
         }
     }
@@ -153,8 +159,13 @@ pub enum Park {
 pub struct Landed {
     pub target: String,
     pub commit: Commit,
-    /// The tracker has yet to be told, or the log has yet to get the notes.
+    pub at: jiff::Timestamp,
+    /// The notes have yet to join a log that git does not track, which was this long before them.
+    pub log_length: Option<u64>,
+    /// Its branches have yet to be removed, or the tracker to be told.
     pub loose_ends: bool,
+    /// It came in through a pull request, so its commit may have no trailer.
+    pub by_pull_request: bool,
 }
 
 /// A pull request that Atoll opened.
@@ -267,9 +278,14 @@ impl Record {
     pub fn grant(&mut self, request: &Request) {
         match request {
             Request::Retry { note } => {
-                self.start_over();
-                self.behind = self.work.is_some();
+                if let Some(Park::Question { text }) = self.parked.take() {
+                    self.guidance.push(format!("(You asked: {text})"));
+                }
                 self.guidance.extend(note.clone().filter(|note| self.guidance.last() != Some(note)));
+                self.reopen();
+                self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+                (self.idle, self.claimed, self.behind) = (0, false, self.work.is_some());
+                self.waits_for.clear();
             }
             Request::Approve { fingerprint } => {
                 if matches!(&self.parked, Some(Park::Protected { fingerprint: held, .. }) if held == fingerprint) {
@@ -282,28 +298,18 @@ impl Record {
         }
     }
 
-    /// Gives the issue a fresh allowance.
-    pub fn start_over(&mut self) {
-        if let Some(Park::Question { text }) = self.parked.take() {
-            self.guidance.push(format!("(You asked: {text})"));
-        }
-        self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
-        self.idle = 0;
-        self.landed = None;
-        self.waits_for.clear();
+    /// Forgets what only unlanded work needs.
+    pub fn land(&mut self, landed: Landed) {
+        let Self { number, title, iterations, usage, notes, tasks, .. } = std::mem::take(self);
+        *self = Self { number, title, iterations, usage, notes, tasks, landed: Some(landed), ..Self::default() };
     }
 
-    /// Forgets what only unlanded work needs. The notes stay until the loose ends are tied.
-    pub fn land(&mut self, target: &str, commit: Commit) {
-        *self = Self {
-            iterations: self.iterations,
-            usage: self.usage,
-            notes: std::mem::take(&mut self.notes),
-            tasks: self.tasks.take(),
-            exported: self.exported,
-            landed: Some(Landed { target: target.to_owned(), commit, loose_ends: true }),
-            ..Self::default()
-        };
+    /// An issue that landed once, and is taken up again, starts with a clean slate.
+    pub fn reopen(&mut self) {
+        if self.landed.take().is_some() {
+            (self.notes, self.tasks) = Default::default();
+            self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+        }
     }
 
     pub fn explain(&self, park: &Park) -> String {

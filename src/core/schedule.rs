@@ -113,6 +113,10 @@ impl Schedule {
         self.count(Stage::Fresh) + self.count(Stage::Begun) + self.count(Stage::Repair)
     }
 
+    pub fn has_ready_work(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
     pub fn is_ready(&self, number: Number) -> bool {
         self.nodes.get(&number).is_some_and(|node| node.unmet == 0)
     }
@@ -132,7 +136,11 @@ impl Schedule {
 
     /// Counts `files` as named by the issue, once its work shows that it touches them.
     pub fn touches(&mut self, number: Number, files: &[String]) {
-        self.change(number, |node| node.item.files.extend_from_slice(files));
+        self.change(number, |Node { item, .. }| {
+            item.files.extend_from_slice(files);
+            item.files.sort();
+            item.files.dedup();
+        });
     }
 
     /// Moves a claimed issue on to the merge queue.

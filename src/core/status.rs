@@ -37,6 +37,13 @@ pub struct Facts {
     pub history: History,
 }
 
+/// What a person can change while a coordinator runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Controls {
+    pub paused: bool,
+    pub workers: Option<usize>,
+}
+
 /// What only a running coordinator knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Live {
@@ -145,15 +152,20 @@ impl Facts {
         self.plan.issues.get(&number).and_then(|planned| self.records.get(&planned.key)).unwrap_or(&BLANK)
     }
 
-    /// The tracker's word that an issue was reopened overrides an older trailer.
-    pub fn landing(&self, planned: &Planned) -> Option<&Landing> {
-        let reopened = planned.issue.reopened_at;
-        self.history.get(&planned.key).filter(|landing| reopened.is_none_or(|at| at <= landing.at))
+    /// The tracker's word that a pull request was merged, or an issue reopened, overrides the trailers.
+    pub fn landing(&self, planned: &Planned) -> Option<Landing> {
+        let landed = self.record(planned.issue.number).landed.as_ref();
+        let merged = landed.filter(|landed| landed.by_pull_request && landed.target == self.target);
+        let merged = merged.map(|landed| Landing { commit: landed.commit, at: landed.at, held: false });
+        let landing = merged.or(self.history.get(&planned.key).copied());
+        // A commit's time is in whole seconds.
+        landing.filter(|landing| planned.issue.reopened_at.is_none_or(|at| at.as_second() <= landing.at.as_second()))
     }
 
     pub fn park(&self, planned: &Planned) -> Option<&Park> {
         let record = self.record(planned.issue.number);
-        let landed_here = record.landed.as_ref().is_some_and(|landed| landed.target == self.target);
+        let landed_here =
+            record.landed.as_ref().is_some_and(|landed| landed.target == self.target && !landed.by_pull_request);
         let removed = landed_here && !self.history.contains_key(&planned.key);
         record.parked.as_ref().or(removed.then_some(&Park::Removed))
     }
@@ -199,7 +211,8 @@ impl Facts {
         let cycles = schedule.cycles().iter().flat_map(|cycle| cycle.iter().map(move |&number| (number, &cycle[..])));
         let cycles: HashMap<_, _> = cycles.collect();
         let of = |planned: &Planned| self.of(planned, cycles.get(&planned.issue.number).copied(), run.as_ref(), prices);
-        let issues: Vec<_> = self.plan.issues.values().map(of).collect();
+        let mut issues: Vec<_> = self.plan.issues.values().map(of).chain(self.closed_since(prices)).collect();
+        issues.sort_by_key(|issue| issue.number);
         let mut counts = BTreeMap::new();
         issues.iter().for_each(|issue| *counts.entry(issue.state).or_default() += 1);
         let usage: Usage = self.records.values().map(|record| record.usage).sum();
@@ -278,6 +291,26 @@ impl Facts {
             usage: record.usage,
             cost: prices.map(|prices| record.usage.cost(prices)),
         }
+    }
+
+    /// Issues that landed, and that have left the backlog since.
+    fn closed_since(&self, prices: Option<&Prices>) -> impl Iterator<Item = IssueStatus> {
+        let gone = self.records.values().filter(|record| !self.plan.issues.contains_key(&record.number));
+        gone.filter_map(move |record| {
+            Some(IssueStatus {
+                commit: Some(record.landed.as_ref().filter(|landed| landed.target == self.target)?.commit),
+                number: record.number,
+                title: record.title.clone(),
+                url: None,
+                state: State::Landed,
+                reason: None,
+                next: None,
+                waits_for: Vec::new(),
+                iterations: record.iterations,
+                usage: record.usage,
+                cost: prices.map(|prices| record.usage.cost(prices)),
+            })
+        })
     }
 
     fn explain_wait(&self, needs: &[Number], cycle: Option<&[Number]>) -> String {

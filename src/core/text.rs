@@ -38,6 +38,18 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     CONTROL.replace_all(text, |found: &Captures| found[0].escape_default().to_string())
 }
 
+/// A program's output, without its colours.
+pub fn plain(output: &[u8]) -> String {
+    anstream::adapter::strip_str(&String::from_utf8_lossy(output)).to_string()
+}
+
+/// The line of a failed check's output that says most about the failure.
+pub fn evidence(output: &str) -> String {
+    let lines = || output.lines().map(str::trim).filter(|line| !line.is_empty());
+    let names_a_test = |line: &&str| ["FAIL", "not ok", "ERROR", "✕"].iter().any(|sign| line.contains(sign));
+    head(lines().find(names_a_test).or(lines().next_back()).unwrap_or("no output"), 200).into_owned()
+}
+
 /// Makes text safe for a commit message or a comment: it closes no issue, pings nobody, skips no CI,
 /// and forges neither a trailer nor a hidden marker. A word joiner, which does not show, breaks each.
 pub fn defuse(text: &str) -> String {
@@ -51,6 +63,14 @@ pub fn defuse(text: &str) -> String {
         format!("{first}\u{2060}{}", rest.replace('@', "@\u{2060}"))
     };
     ACTIVE.replace_all(&printable(text), broken).into_owned()
+}
+
+/// How many lines open or close a merge conflict.
+pub fn conflict_markers(content: &[u8]) -> usize {
+    content
+        .split(|&byte| byte == b'\n')
+        .filter(|line| line.starts_with(b"<<<<<<< ") || line.starts_with(b">>>>>>> "))
+        .count()
 }
 
 /// "1 issue", "2 issues".

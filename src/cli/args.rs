@@ -1,0 +1,259 @@
+//! The command line. Flags beat `ATOLL_*` variables, which beat `atoll.toml`.
+
+use std::{num::NonZeroUsize, path::PathBuf};
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    coordinator::Project,
+    core::{
+        config::{AgentKind, Mode, Provider, ProviderKind, Verify, WebUrl, WireApi},
+        issue::Number,
+        mistake::mistake,
+    },
+};
+
+/// Works through a backlog with coding agents in sandboxes, and lands only verified commits.
+#[derive(Parser)]
+#[command(
+    name = "atoll",
+    version,
+    after_help = "Exit status of a run: 0 nothing is left, 1 error, 2 usage or configuration, 3 issues are left, 130 interrupted."
+)]
+pub struct Cli {
+    /// Act as if started in this folder
+    #[arg(short = 'C', long, global = true, value_name = "DIR")]
+    pub working_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub run: Run,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Work through the backlog (the default)
+    Run(Run),
+    /// Detect the stack, and write atoll.toml and prompt.md
+    Init {
+        #[command(flatten)]
+        settings: Settings,
+        /// Allow the hosts that `setup` asks for, without asking
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Work through a sample backlog in real containers, with a scripted agent
+    Demo {
+        /// Where to make the sample project [default: a new temporary folder]
+        folder: Option<PathBuf>,
+    },
+    /// Check Docker, git, credentials and configuration
+    Doctor(Settings),
+    /// Show where things stand, and why
+    Status {
+        issue: Option<Number>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Replay an issue's transcript
+    Logs {
+        issue: Number,
+        /// Keep printing while a run goes on
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Take a parked issue up again
+    Retry {
+        issue: Number,
+        /// Guidance for its agent, or the answer to its question
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// Let an issue's held change to protected paths through
+    Approve { issue: Number },
+    /// Check an issue's branch out, to take it over
+    Worktree {
+        issue: Number,
+        /// [default: beside the repository]
+        path: Option<PathBuf>,
+    },
+    /// Run an untrusted command in a fresh sandbox, and exit with its status
+    Exec(Exec),
+    /// Remove Atoll's containers, snapshots and old logs, but never unlanded work
+    Clean,
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Lfs { direction: crate::worker::lfs::Direction },
+    #[command(hide = true)]
+    Land { step: String },
+}
+
+#[derive(Args, Default)]
+pub struct Run {
+    #[command(flatten)]
+    pub settings: Settings,
+    /// Work only on this issue, whoever wrote it; repeatable
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub issue: Vec<Number>,
+    /// Show the plan and the first prompt, and spend nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print events as JSON, one a line
+    #[arg(long, alias = "stream-events", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true, value_name = "BOOL")]
+    pub json: Option<bool>,
+    /// Write issues.json from the tracker, and stop
+    #[arg(long)]
+    pub refresh_issues: bool,
+    /// The same, from Azure Boards
+    #[arg(long)]
+    pub refresh_issues_azdo: bool,
+    /// List the provider's models, and stop
+    #[arg(long)]
+    pub list_models: bool,
+    #[arg(long, hide = true)]
+    pub init: bool,
+}
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Settings")]
+pub struct Settings {
+    /// Issues in flight at once
+    #[arg(long, env = "ATOLL_WORKERS", value_name = "N")]
+    pub workers: Option<NonZeroUsize>,
+    /// Iterations for the whole run
+    #[arg(long, env = "ATOLL_MAX_ITERATIONS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_iterations: Option<u32>,
+    /// The coding agent
+    #[arg(long, env = "ATOLL_AGENT")]
+    pub agent: Option<AgentKind>,
+    /// The model's name at its provider
+    #[arg(long, env = "ATOLL_MODEL")]
+    pub model: Option<String>,
+    /// As the model names it, such as low or high
+    #[arg(long, env = "ATOLL_REASONING_EFFORT", value_name = "LEVEL")]
+    pub reasoning_effort: Option<String>,
+    /// Work only on issues with this label; repeatable
+    #[arg(long, env = "ATOLL_LABEL", value_delimiter = ',')]
+    pub label: Vec<String>,
+    /// The branch to land on, made if need be [default: the one checked out]
+    #[arg(long, env = "ATOLL_TARGET", value_name = "BRANCH")]
+    pub target: Option<String>,
+    /// Where verified work goes
+    #[arg(long, env = "ATOLL_DELIVER", value_name = "MODE")]
+    pub deliver: Option<Mode>,
+    /// The sandbox's image
+    #[arg(long, alias = "docker-image", env = "ATOLL_IMAGE", value_name = "NAME")]
+    pub image: Option<String>,
+    /// The command that must pass before anything lands
+    #[arg(long, env = "ATOLL_VERIFY", value_name = "COMMAND", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub verify: Option<String>,
+    /// The repository at the tracker [default: from the remote]
+    #[arg(long, env = "ATOLL_REPO", value_name = "OWNER/NAME")]
+    pub repo: Option<String>,
+    /// [default: prompt.md]
+    #[arg(long, env = "ATOLL_PROMPT_FILE", value_name = "FILE", hide_short_help = true)]
+    pub prompt_file: Option<PathBuf>,
+    /// [default: progress.txt]
+    #[arg(long, env = "ATOLL_PROGRESS_FILE", value_name = "FILE", hide_short_help = true)]
+    pub progress_file: Option<PathBuf>,
+    /// [default: issues.json]
+    #[arg(long, env = "ATOLL_ISSUES_FILE", value_name = "FILE", hide_short_help = true)]
+    pub issues_file: Option<PathBuf>,
+    /// The only tools of its own that the runtime may use
+    #[arg(long, value_delimiter = ',', value_name = "TOOL", hide_short_help = true)]
+    pub tool_allow: Vec<String>,
+    /// Tools that the runtime may not use
+    #[arg(long, value_delimiter = ',', value_name = "TOOL", hide_short_help = true)]
+    pub tool_deny: Vec<String>,
+    /// The API of your own model provider
+    #[arg(long, env = "ATOLL_PROVIDER_TYPE", value_name = "TYPE", hide_short_help = true)]
+    pub provider_type: Option<ProviderKind>,
+    /// Its address
+    #[arg(long, env = "ATOLL_PROVIDER_BASE_URL", value_name = "URL", hide_short_help = true)]
+    pub provider_base_url: Option<WebUrl>,
+    /// The variable that holds its key
+    #[arg(long, env = "ATOLL_PROVIDER_API_KEY_ENV", value_name = "NAME", hide_short_help = true)]
+    pub provider_api_key_env: Option<String>,
+    /// Which of OpenAI's APIs Copilot speaks to it
+    #[arg(long, env = "ATOLL_PROVIDER_WIRE_API", value_name = "API", hide_short_help = true)]
+    pub provider_wire_api: Option<WireApi>,
+}
+
+#[derive(Args)]
+pub struct Exec {
+    /// Run on this commit, not on your current files
+    #[arg(long = "ref", value_name = "REV")]
+    pub revision: Option<String>,
+    /// The sandbox's image
+    #[arg(long, env = "ATOLL_IMAGE", value_name = "NAME")]
+    pub image: Option<String>,
+    /// Copy this file or folder back afterwards; repeatable
+    #[arg(short, long, value_name = "PATH")]
+    pub output: Vec<PathBuf>,
+    /// Where to copy them to
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    pub output_dir: PathBuf,
+    /// Approve what this checkout's atoll.toml opens up, without asking
+    #[arg(long)]
+    pub trust: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+}
+
+fn set<T>(setting: &mut Option<T>, flag: Option<T>) {
+    *setting = flag.or(setting.take());
+}
+
+impl Settings {
+    pub fn apply(self, project: &mut Project) -> Result<()> {
+        let (root, here) = (project.repository.root.canonicalize()?, std::env::current_dir()?.canonicalize()?);
+        let from_root = |file: PathBuf| {
+            let file: PathBuf = here.join(file).components().collect();
+            file.strip_prefix(&root).map_or(file.clone(), PathBuf::from)
+        };
+        if let Some(file) = self.progress_file.map(from_root) {
+            if !file.components().all(|part| matches!(part, std::path::Component::Normal(_))) {
+                return Err(mistake(format!("{} is not in the repository", file.display()), "mend --progress-file"));
+            }
+            project.progress_file = file.to_string_lossy().replace('\\', "/");
+        }
+        project.prompt_file = self.prompt_file.map_or(project.prompt_file.clone(), from_root);
+        project.scope.issues_file = self.issues_file.map_or(project.scope.issues_file.clone(), from_root);
+        set(&mut project.scope.target, self.target);
+
+        let config = &mut project.config;
+        set(&mut config.workers, self.workers);
+        set(&mut config.limits.run_iterations, self.max_iterations);
+        set(&mut config.verify, self.verify.map(|command| Verify(Some(command))));
+        set(&mut config.sandbox.image, self.image);
+        set(&mut config.tracker.repo, self.repo);
+        set(&mut config.agent.model, self.model);
+        set(&mut config.agent.reasoning_effort, self.reasoning_effort);
+        config.agent.kind = self.agent.unwrap_or(config.agent.kind);
+        config.deliver.mode = self.deliver.unwrap_or(config.deliver.mode);
+        let lists = [
+            (&mut config.issues.labels, self.label),
+            (&mut config.agent.allow_tools, self.tool_allow),
+            (&mut config.agent.deny_tools, self.tool_deny),
+        ];
+        lists.into_iter().filter(|(_, flag)| !flag.is_empty()).for_each(|(setting, flag)| *setting = flag);
+
+        if self.provider_type.is_some()
+            || self.provider_base_url.is_some()
+            || self.provider_api_key_env.is_some()
+            || self.provider_wire_api.is_some()
+        {
+            let kind =
+                if config.agent.kind == AgentKind::Claude { ProviderKind::Anthropic } else { ProviderKind::Openai };
+            let provider = config.provider.get_or_insert(Provider { kind, ..Provider::default() });
+            provider.kind = self.provider_type.unwrap_or(provider.kind);
+            set(&mut provider.base_url, self.provider_base_url);
+            set(&mut provider.api_key_env, self.provider_api_key_env);
+            set(&mut provider.wire_api, self.provider_wire_api);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! `atoll doctor`: tries each thing that a run needs, and says how to mend what fails. It spends nothing.
+
+use anyhow::{Result, bail, ensure};
+
+use super::{
+    Exit,
+    args::Settings,
+    terminal::{Audience, say},
+};
+use crate::{
+    coordinator::{Project, exec, supply},
+    core::{config::AgentKind, config::Size, text},
+    sandbox,
+};
+
+/// Prints a finding, and returns whether it is good.
+fn report(what: &str, finding: Result<String>) -> bool {
+    match &finding {
+        Ok(found) => say(format!("ok    {what:<9} {found}")),
+        Err(error) => say(format!("FAIL  {what:<9} {}", format!("{error:#}").replace('\n', &format!("\n{:16}", "")))),
+    }
+    finding.is_ok()
+}
+
+pub async fn doctor(settings: Settings) -> Result<Exit> {
+    let project = super::project(settings).await?;
+    let config = &project.config;
+    let settings = project.check_settings().and_then(|()| project.prompter()).and_then(|_| project.protected());
+    let backlog =
+        project.checked_plan().map(|plan| format!("{} chosen, of {} open", plan.chosen().count(), plan.issues.len()));
+    let engine = sandbox::connect(config, supply::owner(&project, "exec")).await.map(|backend| backend.machine());
+    let has_engine = engine.is_ok();
+    let findings = [
+        report("git", git(&project).await),
+        report(
+            "settings",
+            settings
+                .map(|_| format!("the check is {}", config.check().map_or("off".into(), |check| format!("`{check}`")))),
+        ),
+        report("issues", backlog),
+        report(
+            "engine",
+            engine.map(|machine| format!("{}, {} of memory", text::count(machine.cpus, "CPU"), Size(machine.memory))),
+        ),
+        has_engine && report("sandbox", sandbox(&project).await),
+        report("model", model(&project).await),
+    ];
+    Ok(if findings.contains(&false) { Exit::ERROR } else { Exit::DONE })
+}
+
+async fn git(project: &Project) -> Result<String> {
+    let (repository, target) = (&project.repository, project.target().await?);
+    let identity = repository.identity();
+    let signed = if repository.signs() { ", signed" } else { "" };
+    Ok(format!("work lands on {} as {} <{}>{signed}", project.full_name(&target), identity.name, identity.email))
+}
+
+/// The settings may be a stranger's, so what they open up stays closed.
+async fn sandbox(project: &Project) -> Result<String> {
+    let mut closed = project.clone();
+    (closed.config.sandbox.allow_hosts, closed.config.registries) = Default::default();
+    crate::gateway::Network::new(&project.config)?;
+    let ran = exec::try_out(&closed, "git --version", &Audience::on_stderr().events).await?;
+    match ran.failure {
+        Some(failure) => bail!("git {failure} in the sandbox: {}", ran.output),
+        None => Ok(format!("starts, with {}", ran.output.trim())),
+    }
+}
+
+async fn model(project: &Project) -> Result<String> {
+    let agent = &project.config.agent;
+    let Some(upstream) = project.upstream().await? else {
+        return Ok(format!("none: the agent is `{}`", agent.command.join(" ")));
+    };
+    let models = project.models().await?;
+    // Claude takes aliases, and Azure the names of deployments, which no list has.
+    let is_listed = |model: &String| {
+        models.len() < 2
+            || models.contains(model)
+            || agent.kind == AgentKind::Claude
+            || upstream.kind == crate::core::config::ProviderKind::Azure
+    };
+    ensure!(
+        agent.model.iter().all(is_listed),
+        "{} does not offer that model\nhint: see `atoll --list-models`",
+        upstream.base
+    );
+    Ok(format!("{} answers, with {}", upstream.base, text::count(models.len(), "model")))
+}

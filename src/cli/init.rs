@@ -1,0 +1,142 @@
+//! `atoll init`: a short `atoll.toml` and a `prompt.md` that fit the project. It overwrites nothing.
+
+use anyhow::Result;
+use minijinja::{context, value::Serde};
+use toml::Value;
+
+use super::{
+    args::Settings,
+    terminal::{self, Audience, say},
+};
+use crate::{
+    coordinator::{Project, exec},
+    core::{
+        config::{self, AgentKind, Config, Mode, Verify},
+        prompt,
+        stack::{self, Language, Stack},
+        text,
+    },
+};
+
+const DOCKERFILE: &str = "atoll.Dockerfile";
+/// A package manager may be refused at an index first, and at its file store next.
+const SETUP_ROUNDS: usize = 6;
+
+pub async fn init(settings: Settings, yes: bool) -> Result<()> {
+    let mut project = super::project(settings.clone()).await?;
+    project.repository.head().await?;
+    let tracked = project.repository.git(["ls-files", "-z"]).text().await?;
+    let read = |file: &str| text::decode(&std::fs::read(project.path(file)).unwrap_or_default()).unwrap_or_default();
+    let stacks = stack::detect(&tracked.split('\0').collect::<Vec<_>>(), read);
+    let mut languages: Vec<_> = stacks.iter().map(|stack| stack.language).collect();
+    languages.dedup();
+    let render = |template| {
+        prompt::templates()?
+            .render_str(template, context! { languages => Serde(&languages), dotnet_image => Language::Dotnet.image() })
+            .map_err(anyhow::Error::from)
+    };
+    create(&project, &project.prompt_file.to_string_lossy(), &render(include_str!("../../prompts/starter.md"))?)?;
+    if project.path(config::FILE).exists() {
+        say(format!("Kept {}.", config::FILE));
+        return Ok(());
+    }
+    propose(&mut project.config, &stacks, settings.agent);
+    match (&project.config.sandbox.image, &languages[..]) {
+        (Some(_), _) => {}
+        (None, []) => project.config.sandbox.image = Some("buildpack-deps:stable".into()),
+        (None, [only]) => project.config.sandbox.image = Some(only.image().into()),
+        (None, _) => {
+            create(&project, DOCKERFILE, &render(include_str!("../../images/starter.Dockerfile"))?)?;
+            project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
+        }
+    }
+    let tried = try_setup(&mut project, yes).await;
+    create(&project, config::FILE, &settings_file(&project.config))?;
+    super::exec::approve(&project)?;
+    tried.unwrap_or_else(|error| terminal::complain(&error.context("`setup` was not tried")));
+    say(match (&project.config.verify, project.path(&project.scope.issues_file).exists()) {
+        (None, _) => "No language was recognised. Set `verify` in atoll.toml to the command that runs your tests.",
+        (_, true) => "Next: `atoll doctor`, then `atoll`.",
+        (_, false) => "Next: `atoll --refresh-issues` or write issues.json, then `atoll`.",
+    });
+    Ok(())
+}
+
+fn create(project: &Project, name: &str, content: &str) -> Result<()> {
+    match std::fs::File::create_new(project.path(name)) {
+        Ok(mut file) => {
+            std::io::Write::write_all(&mut file, content.as_bytes()).map(|()| say(format!("Wrote {name}.")))?
+        }
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => say(format!("Kept {name}.")),
+        Err(error) => anyhow::bail!("cannot write {name}: {error}"),
+    }
+    Ok(())
+}
+
+fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
+    if !stacks.is_empty() {
+        config.setup = Some(stack::joined(stacks, |stack| &stack.setup));
+        config.verify.get_or_insert(Verify(Some(stack::joined(stacks, |stack| &stack.verify))));
+    }
+    let keys = [
+        ("ANTHROPIC_API_KEY", AgentKind::Claude),
+        ("CLAUDE_CODE_OAUTH_TOKEN", AgentKind::Claude),
+        ("OPENAI_API_KEY", AgentKind::Codex),
+    ];
+    let has_key = keys.into_iter().find(|(name, _)| std::env::var_os(name).is_some() && config.provider.is_none());
+    config.agent.kind = agent.or(has_key.map(|(_, kind)| kind)).unwrap_or_default();
+}
+
+/// Runs `setup` in a sandbox, and offers to allow each host that it asks for.
+async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
+    let Some(setup) = project.config.setup.clone() else { return Ok(()) };
+    for _ in 0..SETUP_ROUNDS {
+        say(format!("Trying `{setup}` in a sandbox."));
+        let ran = exec::try_out(project, &setup, &Audience::on_stderr().events).await?;
+        let hosts = text::list(&ran.refused);
+        let Some(failure) = ran.failure else { return Ok(say("It works.")) };
+        if ran.refused.is_empty() {
+            return Ok(say(format!(
+                "{}\nIt {failure}. Mend `setup` or `image` in atoll.toml.",
+                text::tail(ran.output.trim_end(), 2000)
+            )));
+        } else if !yes && !terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) {
+            return Ok(say(format!(
+                "{}\n`atoll init --yes` allows all that `setup` asks for.",
+                crate::gateway::advice(&ran.refused)
+            )));
+        }
+        say(format!("Allowed {hosts}."));
+        project.config.sandbox.allow_hosts.extend(ran.refused);
+    }
+    Ok(())
+}
+
+fn settings_file(config: &Config) -> String {
+    let line = |key: &str, value: Option<Value>| value.map(|value| format!("{key} = {value}\n")).unwrap_or_default();
+    let text = |key, value: Option<&str>| line(key, value.map(Value::from));
+    let hosts: Vec<_> = config.sandbox.allow_hosts.iter().map(ToString::to_string).collect();
+    let mut file = line("workers", config.workers.map(|workers| (workers.get() as i64).into()));
+    file += &text("setup", config.setup.as_deref());
+    file += &config.check().map_or("# verify = \"make test\"\n".into(), |check| text("verify", Some(check)));
+    file += &format!(
+        "\n[agent]\n{}{}",
+        line("kind", Value::try_from(config.agent.kind).ok()),
+        text("model", config.agent.model.as_deref())
+    );
+    if let Some(provider) = &config.provider {
+        file += &format!("\n[provider]\n{}", line("type", Value::try_from(provider.kind).ok()));
+        file += &text("base_url", provider.base_url.as_ref().map(|url| url.as_str()));
+        file += &(text("api_key_env", provider.api_key_env.as_deref())
+            + &line("wire_api", Value::try_from(provider.wire_api).ok()));
+    }
+    if config.deliver.mode != Mode::Local {
+        file += &format!("\n[deliver]\n{}", line("mode", Value::try_from(config.deliver.mode).ok()));
+    }
+    file += &format!(
+        "\n[sandbox]\n{}{}",
+        text("image", config.sandbox.image.as_deref()),
+        text("dockerfile", config.sandbox.dockerfile.as_deref())
+    );
+    file + &line("allow_hosts", Some(hosts.into()))
+}

@@ -1,0 +1,92 @@
+//! Looking at issues and moving them on: `status`, `logs`, `retry`, `approve` and `worktree`.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Result;
+
+use super::terminal;
+use crate::{
+    coordinator::Project,
+    core::{
+        issue::Number,
+        mistake::mistake,
+        record::{Park, Request},
+        status::Live,
+        text,
+    },
+    store::{self, transcripts::Transcripts},
+    ui::{report, stream::Printer},
+};
+
+pub async fn status(project: &Project, issue: Option<Number>, json: bool) -> Result<()> {
+    let ((facts, live), prices) = (project.facts().await?, project.config.prices.as_ref());
+    match issue {
+        None if json => terminal::json(&facts.status(live, prices))?,
+        None => terminal::show(&report::status(&facts.status(live, prices))),
+        Some(number) => match facts.detail(number, live, prices).ok_or_else(|| project.no_such_issue(number))? {
+            detail if json => terminal::json(&detail)?,
+            detail => terminal::show(&report::detail(&detail)),
+        },
+    }
+    Ok(())
+}
+
+pub async fn logs(project: &Project, number: Number, follow: bool) -> Result<()> {
+    let state_dir = project.repository.state_dir();
+    let (transcripts, mut printer, mut offset) =
+        (Transcripts::new(&state_dir), Printer::new(terminal::stdout(), false), 0);
+    if transcripts.length(number) == 0 && !(follow && store::running(&state_dir)) {
+        return Err(mistake(format!("{number} has no transcript"), "see `atoll status`"));
+    }
+    loop {
+        let goes_on = follow && store::running(&state_dir);
+        let (events, next) = transcripts.read(number, offset, 1 << 20)?;
+        let is_read = events.iter().try_for_each(|event| printer.print(event)).and_then(|()| printer.flush()).is_ok();
+        let is_at_end = std::mem::replace(&mut offset, next) == next;
+        if !is_read || is_at_end && !goes_on {
+            return Ok(());
+        } else if is_at_end {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+fn acknowledge(what: String, run: Option<Live>) {
+    terminal::say(format!(
+        "{what} {}",
+        if run.is_some() { "The running Atoll takes it from here." } else { "Run `atoll` to go on." }
+    ));
+}
+
+pub async fn retry(project: &Project, number: Number, note: Option<String>) -> Result<()> {
+    let run = project.request(number, |_| Ok(Request::Retry { note })).await?;
+    acknowledge(format!("{number} has a fresh allowance."), run);
+    Ok(())
+}
+
+pub async fn approve(project: &Project, number: Number) -> Result<()> {
+    let mut approved = String::new();
+    let request = |park: Option<&Park>| match park {
+        Some(Park::Protected { paths, fingerprint }) => {
+            approved = text::list(paths);
+            Ok(Request::Approve { fingerprint: fingerprint.clone() })
+        }
+        _ => Err(mistake(format!("{number} is not waiting for approval"), format!("see `atoll status {}`", number.0))),
+    };
+    let run = project.request(number, request).await?;
+    acknowledge(format!("Approved {number}'s change to {approved}, exactly as it is now."), run);
+    Ok(())
+}
+
+pub async fn worktree(project: &Project, number: Number, path: Option<PathBuf>) -> Result<()> {
+    let beside = || PathBuf::from(format!("{}-issue-{}", project.repository.root.display(), number.0));
+    let path = std::path::absolute(path.unwrap_or_else(beside))?;
+    project.add_worktree(number, &path).await?;
+    terminal::say(format!(
+        "{} is checked out at {}\nIt holds an agent's unverified code, so read it before you run it. Commit there, then: atoll retry {}",
+        number.branch(),
+        path.display(),
+        number.0
+    ));
+    Ok(())
+}

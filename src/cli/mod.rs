@@ -1,0 +1,110 @@
+//! Parses the command line, prints, and chooses the exit status.
+
+mod args;
+mod demo;
+mod doctor;
+mod exec;
+mod init;
+mod issue;
+mod run;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Cli, Command, Settings};
+use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
+
+use crate::{
+    coordinator::Project,
+    core::mistake::{Mistake, mistake},
+    git::{Repository, land},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Exit(u8);
+
+impl Exit {
+    const DONE: Self = Self(0);
+    const ERROR: Self = Self(1);
+    const USAGE: Self = Self(2);
+    const ISSUES_LEFT: Self = Self(3);
+    const INTERRUPTED: Self = Self(130);
+}
+
+pub fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if std::env::args_os().skip(1).eq(["worker"]) {
+        // This runs in every sandbox, so it does without the parser and without threads.
+        return finish(tokio::runtime::Builder::new_current_thread(), async {
+            crate::worker::run().await.map(|()| Exit::DONE)
+        });
+    }
+    let cli = parse();
+    #[expect(deprecated, reason = "bollard builds on ring, and a second TLS library would not earn its place")]
+    let provider = rustls::crypto::ring::default_provider();
+    _ = provider.install_default();
+    finish(tokio::runtime::Builder::new_multi_thread(), dispatch(cli))
+}
+
+/// A flag of a run that comes before a subcommand would be swallowed, so it is refused.
+fn parse() -> Cli {
+    let matches = Cli::command().get_matches();
+    let is_typed =
+        |id: &&clap::Id| *id != "working_dir" && matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+    if let Some(name) = matches.subcommand_name().filter(|_| matches.ids().any(|id| is_typed(&id))) {
+        Cli::command().error(clap::error::ErrorKind::ArgumentConflict, format!("flags go after `{name}`")).exit();
+    }
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+fn finish(mut runtime: tokio::runtime::Builder, command: impl Future<Output = Result<Exit>>) -> ExitCode {
+    let ended = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let ended = runtime.block_on(command);
+        // A read of stdin may still be waiting.
+        runtime.shutdown_background();
+        ended
+    });
+    let exit = ended.unwrap_or_else(|error| {
+        terminal::complain(&error);
+        if error.is::<Mistake>() { Exit::USAGE } else { Exit::ERROR }
+    });
+    exit.0.into()
+}
+
+async fn project(settings: Settings) -> Result<Project> {
+    let mut project = Project::open(&std::env::current_dir()?).await?;
+    settings.apply(&mut project)?;
+    Ok(project)
+}
+
+async fn dispatch(cli: Cli) -> Result<Exit> {
+    if let Some(folder) = &cli.working_dir {
+        std::env::set_current_dir(folder)
+            .map_err(|error| mistake(format!("cannot enter {}: {error}", folder.display()), "mend --working-dir"))?;
+    }
+    let last_run = async || project(Settings::default()).await?.as_last_run();
+    match cli.command.unwrap_or(Command::Run(cli.run)) {
+        Command::Run(args) => return run::run(args).await,
+        Command::Exec(args) => return exec::exec(args).await,
+        Command::Demo { folder } => return demo::demo(folder).await,
+        Command::Doctor(settings) => return doctor::doctor(settings).await,
+        Command::Init { settings, yes } => init::init(settings, yes).await?,
+        Command::Status { issue, json } => issue::status(&last_run().await?, issue, json).await?,
+        Command::Logs { issue, follow } => issue::logs(&last_run().await?, issue, follow).await?,
+        Command::Retry { issue, note } => issue::retry(&last_run().await?, issue, note).await?,
+        Command::Approve { issue } => issue::approve(&last_run().await?, issue).await?,
+        Command::Worktree { issue, path } => issue::worktree(&last_run().await?, issue, path).await?,
+        Command::Clean => terminal::say(last_run().await?.clean().await?),
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Cli::command(), "atoll", &mut std::io::stdout())
+        }
+        #[cfg(target_os = "linux")]
+        Command::Lfs { direction } => crate::worker::lfs::filter(direction)?,
+        Command::Land { step } => {
+            let repository = Repository::discover(&std::env::current_dir()?).await?;
+            terminal::json(&land::perform(&repository, &serde_json::from_str(&step)?).await?)?;
+        }
+    }
+    Ok(Exit::DONE)
+}

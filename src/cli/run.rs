@@ -1,0 +1,75 @@
+//! `atoll` and `atoll run`.
+
+use anyhow::Result;
+
+use super::{
+    Exit,
+    args::Run,
+    init, project,
+    terminal::{self, Audience},
+};
+use crate::{
+    coordinator::{self, Halt, Lifetime, Project},
+    core::{config, schedule::Stage, text},
+    store::transcripts::Transcripts,
+    ui::report,
+};
+
+pub async fn run(args: Run) -> Result<Exit> {
+    if args.init {
+        return init::init(args.settings, false).await.map(|()| Exit::DONE);
+    }
+    let mut project = project(args.settings.clone()).await?;
+    if args.list_models {
+        return project.models().await.map(|models| terminal::say(models.join("\n"))).map(|()| Exit::DONE);
+    }
+    let is_set_up = project.path(config::FILE).exists() || project.config.verify.is_some();
+    if !is_set_up && terminal::confirm("This repository has no atoll.toml. Set Atoll up for it now?") {
+        init::init(args.settings.clone(), false).await?;
+        project = super::project(args.settings).await?;
+    }
+    project.named = args.issue;
+    if args.dry_run {
+        return dry_run(&project).await.map(|()| Exit::DONE);
+    }
+    work(project, args.json == Some(true)).await
+}
+
+/// An audience that keeps the transcripts.
+pub fn audience(project: &Project) -> Audience {
+    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(&project.repository.state_dir()));
+    audience.add(move |feed| feed.for_each(|event| _ = transcripts.append(&event)));
+    audience
+}
+
+pub async fn work(project: Project, json: bool) -> Result<Exit> {
+    let mut audience = audience(&project);
+    audience.add(if json { terminal::print_json } else { terminal::print_lines });
+    let stop = terminal::interruptions(&audience.events)?;
+    let Some(outcome) = coordinator::run(project, Lifetime::Backlog, audience.events.clone(), stop).await? else {
+        return Ok(Exit::INTERRUPTED);
+    };
+    match outcome.halt {
+        Some(Halt::Failed(error)) => Err(error),
+        Some(Halt::Interrupted) => Ok(Exit::INTERRUPTED),
+        None if outcome.summary.status.left().next().is_some() => Ok(Exit::ISSUES_LEFT),
+        None => Ok(Exit::DONE),
+    }
+}
+
+async fn dry_run(project: &Project) -> Result<()> {
+    project.check_settings()?;
+    let (prompter, (facts, _)) = (project.prompter()?, project.facts().await?);
+    let (mut schedule, mut order) = (facts.schedule(|_| None), Vec::new());
+    while let Some(number) = schedule.next_to_queue().or_else(|| schedule.next_to_work(true)) {
+        schedule.set(number, Stage::Landed);
+        order.push(number);
+    }
+    terminal::show(&report::status(&facts.status(None, project.config.prices.as_ref())));
+    facts.plan.remarks.iter().for_each(terminal::say);
+    let Some(&first) = order.first() else { return Ok(()) };
+    terminal::say(format!("\nOne worker would take them in this order: {}", text::list(&order)));
+    let prompt = prompter.render(&facts, first, &project.log(), jiff::ZonedDateTime::now().date())?;
+    terminal::say(format!("\n----- The prompt for {first} -----\n{prompt}"));
+    Ok(())
+}

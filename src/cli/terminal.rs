@@ -1,0 +1,131 @@
+//! The terminal: printing, asking, showing events, and Ctrl-C. A closed pipe is never an error.
+
+use std::{
+    io::{BufWriter, IsTerminal, Write},
+    thread::JoinHandle,
+};
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+
+use super::Exit;
+use crate::{
+    coordinator::{Events, Feed},
+    core::{event::What, text},
+    ui::stream::{Printer, describe},
+};
+
+/// Prints a line that may hold other people's text.
+pub fn say(words: impl AsRef<str>) {
+    _ = writeln!(std::io::stdout(), "{}", text::printable(words.as_ref()));
+}
+
+/// Prints a report, whose colours go if they are not wanted.
+pub fn show(report: &str) {
+    _ = stdout().write_all(report.as_bytes());
+}
+
+pub fn stdout() -> anstream::AutoStream<Box<dyn Write + Send>> {
+    let choice = anstream::AutoStream::choice(&std::io::stdout());
+    anstream::AutoStream::new(Box::new(BufWriter::new(std::io::stdout())), choice)
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    _ = writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?);
+    Ok(())
+}
+
+pub fn complain(error: &anyhow::Error) {
+    _ = writeln!(std::io::stderr(), "error: {}", text::printable(&format!("{error:#}")));
+}
+
+pub fn is_interactive() -> bool {
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+}
+
+/// No, where nobody is there to answer.
+pub fn confirm(question: &str) -> bool {
+    let mut answer = String::new();
+    is_interactive()
+        && write!(std::io::stderr(), "{} [y/N] ", text::printable(question)).is_ok()
+        && std::io::stdin().read_line(&mut answer).is_ok()
+        && answer.trim().to_lowercase().starts_with('y')
+}
+
+/// The readers of a command's events, each on a thread of its own.
+#[derive(Default)]
+pub struct Audience {
+    pub events: Events,
+    readers: Vec<JoinHandle<()>>,
+}
+
+impl Audience {
+    pub fn add(&mut self, read: impl FnOnce(Feed) + Send + 'static) {
+        let feed = self.events.subscribe();
+        self.readers.push(std::thread::spawn(|| read(feed)));
+    }
+
+    /// For a command whose stdout is not Atoll's to use.
+    pub fn on_stderr() -> Self {
+        let mut audience = Self::default();
+        audience.add(|feed| {
+            for (_, words) in feed.filter_map(|event| describe(&event.what)) {
+                _ = writeln!(std::io::stderr(), "atoll: {}", text::printable(&words));
+            }
+        });
+        audience
+    }
+}
+
+impl Drop for Audience {
+    fn drop(&mut self) {
+        self.events.close();
+        self.readers.drain(..).for_each(|reader| _ = reader.join());
+    }
+}
+
+pub fn print_lines(mut feed: Feed) {
+    let mut printer = Printer::new(stdout(), true);
+    while let Some(event) = Iterator::next(&mut feed) {
+        _ = printer.print(&event);
+        if feed.is_empty() || matches!(event.what, What::RunEnded { .. }) {
+            _ = printer.flush();
+        }
+    }
+}
+
+pub fn print_json(feed: Feed) {
+    feed.for_each(|event| _ = json(&event));
+}
+
+/// The first Ctrl-C or SIGTERM cancels the token. The second ends the process, and so its sandboxes' links.
+pub fn interruptions(events: &Events) -> Result<CancellationToken> {
+    let (stop, events) = (CancellationToken::new(), events.clone());
+    let (asked, mut next) = (stop.clone(), signals()?);
+    tokio::spawn(async move {
+        next.recv().await;
+        events.notice("Stopping. Interrupt again to stop at once.");
+        asked.cancel();
+        next.recv().await;
+        std::process::exit(Exit::INTERRUPTED.0.into());
+    });
+    Ok(stop)
+}
+
+#[cfg(unix)]
+fn signals() -> Result<tokio::sync::mpsc::Receiver<()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (sender, receiver) = tokio::sync::mpsc::channel(2);
+    tokio::spawn(async move {
+        while tokio::select! { got = interrupt.recv() => got, got = terminate.recv() => got }.is_some() {
+            _ = sender.send(()).await;
+        }
+    });
+    Ok(receiver)
+}
+
+#[cfg(windows)]
+fn signals() -> Result<tokio::signal::windows::CtrlC> {
+    Ok(tokio::signal::windows::ctrl_c()?)
+}

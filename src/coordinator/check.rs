@@ -1,0 +1,55 @@
+//! Running `verify` on exactly one commit, in a sandbox that nothing else has used.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+
+use super::{Context, sandbox::Ran, watch};
+use crate::core::{commit::Commit, record::Work};
+
+/// A check that takes its sandbox down this often in a row has failed.
+const LOSSES: u32 = 5;
+
+pub struct Checked {
+    pub ran: Ran,
+    /// The run that failed before this one passed.
+    pub flake: Option<Ran>,
+}
+
+/// With a `second_chance`, a failure counts only if it happens twice.
+pub async fn check(cx: Arc<Context>, commit: Commit, second_chance: bool) -> Result<Checked> {
+    let ran = once(&cx, commit).await?;
+    if ran.failure.is_none() || !second_chance {
+        return Ok(Checked { ran, flake: None });
+    }
+    let again = once(&cx, commit).await?;
+    Ok(Checked { flake: again.failure.is_none().then_some(ran), ran: again })
+}
+
+async fn once(cx: &Context, commit: Commit) -> Result<Ran> {
+    let (config, never) = (cx.supply.config(), CancellationToken::new());
+    let Some(command) = config.check() else { return Ok(Ran::default()) };
+    let mut losses = 0;
+    loop {
+        let mut sandbox = cx.verifiers.take().await?;
+        let attempt = async {
+            match cx.supply.furnish(&mut sandbox, &Work::at(commit), "atoll/check", &never).await? {
+                Some(failed) => Ok(failed),
+                None => sandbox.shell(command, config, &never).await,
+            }
+        };
+        match attempt.await {
+            Err(error) if watch::is_disk_full(&error) => return Err(error),
+            Err(error) if losses == LOSSES => {
+                return Ok(Ran {
+                    failure: Some("kept breaking its sandbox".into()),
+                    output: format!("{error:#}"),
+                    ..Ran::default()
+                });
+            }
+            Err(_) => losses += 1,
+            ran => return ran,
+        }
+    }
+}

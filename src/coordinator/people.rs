@@ -1,0 +1,105 @@
+//! What people do to a project from outside a run, or beside one.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{Project, supply};
+use crate::{
+    core::{
+        issue::Number,
+        mistake::mistake,
+        record::{Park, Request},
+        status::{Facts, Live},
+        text,
+    },
+    gateway::{model::Gateway, upstream::Upstream},
+    git::{Store, handover::Handover},
+    sandbox,
+    store::{Database, Lock, transcripts::Transcripts},
+};
+
+impl Project {
+    pub async fn upstream(&self) -> Result<Option<Upstream>> {
+        Upstream::resolve(&self.config, async |_| None).await
+    }
+
+    pub async fn models(&self) -> Result<Vec<String>> {
+        let mut project = self.clone();
+        project.config.agent.model.get_or_insert_default();
+        let none = || mistake("a `command` agent has no provider", "set [provider] in atoll.toml");
+        Gateway::new(project.upstream().await?.ok_or_else(none)?, &self.config.agent, None, drop)?.models().await
+    }
+
+    /// Leaves a request for the running coordinator, or the next. Returns whether one is running.
+    pub async fn request(
+        &self,
+        number: Number,
+        request: impl FnOnce(Option<&Park>) -> Result<Request>,
+    ) -> Result<Option<Live>> {
+        let (facts, live) = self.facts().await?;
+        let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
+        if facts.landing(planned).is_some() {
+            return Err(mistake(format!("{number} has landed"), "for more work on it, reopen it or file a new issue"));
+        }
+        Database::open(&self.repository.state_dir())?.ask(&planned.key, &request(facts.park(planned))?)?;
+        Ok(live)
+    }
+
+    /// Checks an issue's branch out at `path`.
+    pub async fn add_worktree(&self, number: Number, path: &Path) -> Result<()> {
+        let (facts, _) = self.facts().await?;
+        let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
+        let none = || mistake(format!("{number} has no unlanded work"), format!("see `atoll status {}`", number.0));
+        let work = facts.record(number).work.as_ref().ok_or_else(none)?;
+        Handover::new(&self.repository, &Store::open(&self.repository)?, number, &planned.key).offer(work).await?;
+        self.repository
+            .git(["worktree", "add", "-q", "--"].map(Path::new).into_iter().chain([path, number.branch().as_ref()]))
+            .run()
+            .await
+    }
+
+    /// An issue's change as a patch: what landed, or what would.
+    pub async fn diff(&self, facts: &Facts, number: Number) -> Result<String> {
+        let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
+        let range = match (facts.landing(planned), &facts.record(number).work) {
+            (Some(landing), _) => format!("{0}^..{0}", landing.commit),
+            (None, Some(work)) => format!("{}..{}", work.base, work.head),
+            (None, None) => return Ok(String::new()),
+        };
+        let log = format!(":(exclude,literal){}", self.progress_file);
+        let diff = Store::open(&self.repository)?.git(&[
+            "diff",
+            "--no-ext-diff",
+            "--no-textconv",
+            "--no-color",
+            &range,
+            "--",
+            &log,
+        ]);
+        diff.env("GIT_LITERAL_PATHSPECS", "0").text().await
+    }
+
+    /// Frees space, and says what went.
+    pub async fn clean(&self) -> Result<String> {
+        let state_dir = self.repository.state_dir();
+        let Some(database) = self.database()? else { return Ok("Atoll has nothing here.".into()) };
+        let _lock = Lock::take(&state_dir).await?;
+        let transcripts = Transcripts::new(&state_dir);
+        let mut landed: Vec<_> = database.records()?.into_values().filter(|record| record.landed.is_some()).collect();
+        landed.retain(|record| transcripts.length(record.number) > 0);
+        landed.iter().for_each(|record| transcripts.remove(record.number));
+        Store::open(&self.repository)?.collect_garbage(true).await?;
+        let mut removed = 0;
+        for purpose in ["run", "exec"] {
+            let backend = sandbox::connect(&self.config, supply::owner(self, purpose))
+                .await
+                .context("only the logs were cleaned")?;
+            removed += backend.clean(true).await?;
+        }
+        Ok(format!(
+            "Removed {removed} containers and images, and the logs of {}. Unlanded work is kept.",
+            text::count(landed.len(), "landed issue")
+        ))
+    }
+}

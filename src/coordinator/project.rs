@@ -1,0 +1,220 @@
+//! The user's side of a run: their repository, and the files in their checkout that decide what happens.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::target::{self, Sighting};
+use crate::{
+    core::{
+        backlog,
+        config::{self, AgentKind, Config, Mode, Size},
+        issue::{Issue, Number},
+        mistake::mistake,
+        plan::Plan,
+        progress,
+        prompt::Prompter,
+        protect::{self, Protected},
+        status::{Facts, Live},
+        text,
+    },
+    git::{Repository, history::Reading},
+    store::{self, Database},
+};
+
+const SETTINGS_LIMIT: Size = Size(1 << 20);
+const BACKLOG_LIMIT: Size = Size(256 << 20);
+
+#[derive(Clone)]
+pub struct Project {
+    pub repository: Repository,
+    pub config: Config,
+    pub prompt_file: PathBuf,
+    /// From the top of the repository, as git names it.
+    pub progress_file: String,
+    pub scope: Scope,
+    /// The issues that the user named. If there are none, the settings choose.
+    pub named: Vec<Number>,
+}
+
+/// What a run worked on. `atoll status` and the like go by that of the last run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scope {
+    pub target: Option<String>,
+    /// From the top of the repository, unless it lies outside.
+    pub issues_file: PathBuf,
+    pub mode: Option<Mode>,
+}
+
+/// None if there is no such file.
+fn read(path: &Path, limit: Size) -> Result<Option<String>> {
+    let Ok(file) = path.metadata() else { return Ok(None) };
+    let name = path.display();
+    if file.len() > limit.0 {
+        return Err(mistake(format!("{name} is larger than {limit}"), "is it the right file?"));
+    }
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
+    text::decode(&bytes).map(Some).map_err(|error| mistake(format!("cannot read {name}"), error))
+}
+
+impl Project {
+    pub async fn open(folder: &Path) -> Result<Self> {
+        let repository = Repository::discover(folder).await?;
+        let toml = read(&repository.root.join(config::FILE), SETTINGS_LIMIT)?.unwrap_or_default();
+        let config = Config::parse(&toml)
+            .map_err(|error| mistake(format!("{}: {error}", config::FILE), "see docs/configuration.md"))?;
+        Ok(Self::new(repository, config))
+    }
+
+    pub fn new(repository: Repository, config: Config) -> Self {
+        let scope = Scope { target: None, issues_file: "issues.json".into(), mode: None };
+        Self {
+            repository,
+            config,
+            prompt_file: "prompt.md".into(),
+            progress_file: "progress.txt".into(),
+            scope,
+            named: Vec::new(),
+        }
+    }
+
+    /// The project as the last run saw it.
+    pub fn as_last_run(mut self) -> Result<Self> {
+        if let Some(scope) = self.database()?.map(|database| database.memo::<Scope>("scope")).transpose()?.flatten() {
+            self.config.deliver.mode = scope.mode.unwrap_or(self.config.deliver.mode);
+            self.scope = scope;
+        }
+        Ok(self)
+    }
+
+    pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
+        self.repository.root.join(file)
+    }
+
+    /// None before the first run, so that looking changes nothing.
+    pub fn database(&self) -> Result<Option<Database>> {
+        let state_dir = self.repository.state_dir();
+        state_dir.exists().then(|| Database::open(&state_dir)).transpose()
+    }
+
+    /// Refuses settings with which no run can start.
+    pub fn check_settings(&self) -> Result<()> {
+        let Config { verify, agent, .. } = &self.config;
+        if verify.is_none() && !self.path(config::FILE).exists() {
+            Err(mistake(
+                "there is no atoll.toml in this repository",
+                "run `atoll init`, or see Atoll work with `atoll demo`",
+            ))
+        } else if verify.is_none() {
+            let hint = "set the command that runs your tests, as in verify = \"cargo test\", or verify = false to land work unchecked";
+            Err(mistake("atoll.toml has no `verify`", hint))
+        } else if agent.kind == AgentKind::Command && agent.command.is_empty() {
+            Err(mistake(
+                "the agent is \"command\", but no command is set",
+                "add command = [\"sh\", \"agent.sh\"] under [agent]",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub async fn target(&self) -> Result<String> {
+        self.repository.head().await?;
+        let Some(name) = &self.scope.target else {
+            let detached = || mistake("no branch is checked out", "switch to one, or name one with --target");
+            return self.repository.current_branch().await.ok_or_else(detached);
+        };
+        let is_valid = git2::Branch::name_is_valid(name).unwrap_or(false);
+        is_valid.then(|| name.clone()).ok_or_else(|| mistake(format!("{name:?} cannot name a branch"), "mend --target"))
+    }
+
+    pub fn backlog(&self) -> Result<Vec<Issue>> {
+        let name = self.scope.issues_file.display();
+        let hint = "run `atoll --refresh-issues`, or write it as [{\"number\": 1, \"title\": \"…\", \"body\": \"…\"}]";
+        let json = read(&self.path(&self.scope.issues_file), BACKLOG_LIMIT)?;
+        let json = json.ok_or_else(|| mistake(format!("there is no {name}"), hint))?;
+        backlog::parse(&json).map_err(|error| mistake(format!("{name}: {error}"), hint))
+    }
+
+    pub fn plan(&self, backlog: Vec<Issue>) -> Plan {
+        Plan::new(backlog, &self.config.issues, &self.named)
+    }
+
+    /// The plan, if it holds every issue that the user named.
+    pub fn checked_plan(&self) -> Result<Plan> {
+        let plan = self.plan(self.backlog()?);
+        match self.named.iter().find(|number| !plan.issues.contains_key(number)) {
+            Some(&number) => Err(self.no_such_issue(number)),
+            None => Ok(plan),
+        }
+    }
+
+    pub fn no_such_issue(&self, number: Number) -> anyhow::Error {
+        mistake(format!("{number} is not an open issue in {}", self.scope.issues_file.display()), "see `atoll status`")
+    }
+
+    pub fn prompter(&self) -> Result<Prompter> {
+        let instructions = read(&self.path(&self.prompt_file), SETTINGS_LIMIT)?;
+        let missing =
+            || mistake(format!("there is no {}", self.prompt_file.display()), "run `atoll init`, or write it");
+        Prompter::new(instructions.ok_or_else(missing)?, self.config.check(), &self.progress_file)
+    }
+
+    /// The log as it is in the checkout.
+    pub fn log(&self) -> String {
+        progress::read(&std::fs::read(self.path(&self.progress_file)).unwrap_or_default())
+    }
+
+    pub fn protected(&self) -> Result<Protected> {
+        let root = self.repository.root.canonicalize()?;
+        let inside = |path: &Path| Some(path.strip_prefix(&root).ok()?.to_str()?.replace('\\', "/"));
+        let mut files = vec![self.prompt_file.clone(), self.scope.issues_file.clone(), config::FILE.into()];
+        files.extend(self.config.sandbox.dockerfile.iter().map(PathBuf::from));
+        files.extend(
+            protect::commands(&self.config).iter().flat_map(|command| protect::scripts(command)).map(PathBuf::from),
+        );
+        let hooks = self
+            .repository
+            .setting("core.hookspath")
+            .map_or(self.repository.git_dir.join("hooks"), |hooks| root.join(hooks));
+        files.extend(std::fs::read_dir(&hooks).into_iter().flatten().flatten().map(|hook| hook.path()));
+        // Where one of these is a link, what it points to is as good as the file.
+        let both = |file: PathBuf| [Some(root.join(&file).components().collect()), root.join(file).canonicalize().ok()];
+        let files: Vec<_> =
+            files.into_iter().flat_map(both).flatten().filter_map(|file: PathBuf| inside(&file)).collect();
+        Protected::new(&self.config, &files, inside(&hooks.components().collect::<PathBuf>()).as_slice())
+    }
+
+    /// All that is known, with people's waiting requests taken as granted. It changes nothing but a cache.
+    pub async fn facts(&self) -> Result<(Facts, Option<Live>)> {
+        let (target, database) = (self.target().await?, self.database()?);
+        let earlier = database.as_ref().map(|database| database.memo::<Reading>("history")).transpose()?.flatten();
+        let known_tip = earlier.as_ref().and_then(|reading| reading.tip);
+        let sighting = tokio::spawn({
+            let (project, target) = (self.clone(), target.clone());
+            async move { target::sight(&project, &target, earlier.unwrap_or_default()).await }
+        });
+        let plan = self.checked_plan()?;
+        let Sighting { reading, history, .. } = sighting.await??;
+        let mut facts = Facts { target: self.full_name(&target), plan, history, ..Facts::default() };
+        let Some(database) = database else { return Ok((facts, None)) };
+        if reading.tip != known_tip {
+            _ = database.set_memo("history", &reading);
+        }
+        facts.records = database.records()?;
+        for pending in database.pending()? {
+            facts.records.entry(pending.key).or_default().grant(&pending.request);
+        }
+        let live = if store::running(&self.repository.state_dir()) { database.memo("live")? } else { None };
+        Ok((facts, live))
+    }
+
+    /// The branch that work lands on: the remote's, if it is delivered.
+    pub fn full_name(&self, target: &str) -> String {
+        match self.config.deliver.mode {
+            Mode::Local => target.to_owned(),
+            _ => format!("{}/{target}", self.config.deliver.remote),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A running sandbox, as the coordinator sees it: something to give orders to, and not to trust.
+
+use std::{fs::File, io::Seek, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    io::AsyncRead,
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{
+    checkout::Contents,
+    watch::{self, Breach, Watch},
+};
+use crate::{
+    core::{config::Config, hosts::HostRule, text},
+    gateway::{self, Network, Port},
+    link::{self, Exit, Link, Order, Report},
+    sandbox::{Backend, Container, Image},
+};
+
+/// For what only the worker does, such as a checkout.
+const PATIENCE: Duration = Duration::from_mins(30);
+/// How much of the end of a command's output is kept.
+const TAIL: usize = 16 << 10;
+
+pub struct Sandbox {
+    link: Link<Order, Report>,
+    pub container: Box<dyn Container>,
+    pub port: Arc<Port>,
+    pub contents: Contents,
+    _connections: AbortOnDropHandle<()>,
+}
+
+/// How a shell command went.
+#[derive(Clone, Debug, Default)]
+pub struct Ran {
+    /// Words that follow "the check", if it failed.
+    pub failure: Option<String>,
+    /// The end of its stdout and stderr.
+    pub output: String,
+    pub refused: Vec<HostRule>,
+    pub exit: Exit,
+    pub seconds: f64,
+}
+
+async fn serve(port: Arc<Port>, mut connections: mpsc::UnboundedReceiver<link::Stream>) {
+    let mut open = JoinSet::new();
+    while let Some(connection) = connections.recv().await {
+        while open.try_join_next().is_some() {}
+        open.spawn(port.clone().serve(connection));
+    }
+}
+
+impl Sandbox {
+    pub async fn start(
+        backend: &dyn Backend,
+        image: &Image,
+        with_services: bool,
+        network: Arc<Network>,
+    ) -> Result<Self> {
+        let (container, io) = backend.start(image, with_services).await?;
+        let accepted = timeout(Duration::from_mins(2), link::accept(io)).await.unwrap_or_else(|late| Err(late.into()));
+        let (link, connections) =
+            accepted.with_context(|| format!("the worker did not start {}", container.last_words()))?;
+        let port = Arc::new(Port::new(network));
+        let _connections = AbortOnDropHandle::new(tokio::spawn(serve(port.clone(), connections)));
+        Ok(Self { link, container, port, contents: Contents::default(), _connections })
+    }
+
+    pub async fn ask(&mut self, order: Order, data: Option<File>) -> Result<Report> {
+        let exchange = async {
+            self.link.sender.send(order).await?;
+            if let Some(data) = data {
+                self.link.sender.send_data(tokio::fs::File::from_std(data)).await?;
+            }
+            self.link.receiver.next().await
+        };
+        timeout(PATIENCE, exchange).await.context(link::Closed)?
+    }
+
+    pub async fn order(&mut self, order: Order, data: Option<File>) -> Result<()> {
+        match self.ask(order, data).await? {
+            Report::Done => Ok(()),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    /// The data that follows a report. None if it is empty.
+    pub async fn receive(&mut self, limit: u64) -> Result<Option<File>> {
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
+        let length =
+            timeout(PATIENCE, self.link.receiver.receive_data(&mut file, limit)).await.context(link::Closed)??;
+        let mut file = file.into_std().await;
+        file.rewind()?;
+        Ok((length > 0).then_some(file))
+    }
+
+    /// A tar archive of those of `paths` that exist.
+    pub async fn collect(&mut self, paths: Vec<String>, limit: u64) -> Result<tar::Archive<File>> {
+        self.link.sender.send(Order::Collect { paths }).await?;
+        Ok(tar::Archive::new(self.receive(limit).await?.context("the sandbox sent no archive")?))
+    }
+
+    /// Gives an order that runs the user's or the agent's code, and holds that to its limits.
+    pub async fn attend<F: Future<Output = ()>>(
+        &mut self,
+        order: Order,
+        input: impl AsyncRead + Unpin,
+        watch: &Watch<'_>,
+        listen: impl FnMut(Report) -> F,
+    ) -> Result<(Report, Option<Breach>)> {
+        let (Link { sender, receiver, .. }, halt) = (&mut self.link, CancellationToken::new());
+        let speak = async {
+            sender.send(order).await?;
+            halt.run_until_cancelled(sender.send_data(input)).await.transpose()?;
+            halt.cancelled().await;
+            sender.send(Order::Stop).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            ended = watch.attend(receiver, &*self.container, &halt, listen) => ended,
+            broken = speak => broken,
+        }
+    }
+
+    /// Runs one of the user's shell commands, within the limits for a check.
+    pub async fn shell(&mut self, script: &str, config: &Config, stop: &CancellationToken) -> Result<Ran> {
+        let order = Order::Run { command: ["sh", "-c", script].map(String::from).into(), folder: String::new() };
+        let (mut output, began) = (Vec::new(), Instant::now());
+        let keep = |report| {
+            if let Report::Output { bytes, .. } = report {
+                output.extend_from_slice(&bytes);
+                output.drain(..output.len().saturating_sub(TAIL));
+            }
+            async {}
+        };
+        let (exit, breach) = match self
+            .attend(order, tokio::io::empty(), &Watch::new(config, config.limits.verify_timeout, stop), keep)
+            .await
+        {
+            Ok((Report::Exited(exit), breach)) => (exit, breach),
+            Ok((other, _)) => return Err(other.unexpected()),
+            Err(error) => (Exit::default(), Some(error.downcast::<Breach>()?)),
+        };
+        let status = || watch::describe(exit.strain, config).unwrap_or(format!("exited with status {}", exit.status));
+        let failure = breach.map(|breach| breach.to_string()).or((exit.status != 0).then(status));
+        let mut output = text::plain(&output);
+        let refused = self.port.take_refusals();
+        if failure.is_some() && !refused.is_empty() {
+            output += &format!("\n{}\n", gateway::advice(&refused));
+        }
+        Ok(Ran { failure, output, refused, exit, seconds: began.elapsed().as_secs_f64() })
+    }
+}

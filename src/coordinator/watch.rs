@@ -1,0 +1,153 @@
+//! Holding a sandbox to its limits. It is done from outside, since nothing inside is trusted.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use humantime::format_duration;
+use tokio::time::{Instant, MissedTickBehavior};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    core::config::{Config, Size},
+    link::{Receiver, Report, Strain},
+    sandbox::Container,
+};
+
+/// Time is counted in ticks, and missed ones are not made up for, so neither a laptop's sleep nor a
+/// starved host is charged to an issue.
+const TICK: Duration = Duration::from_millis(250);
+/// How long a worker has to wind up after it is told to stop.
+const GRACE: Duration = Duration::from_secs(60);
+/// What a message counts for beyond its text, which makes the limit on output one on their number too.
+const MESSAGE_SIZE: u64 = 64;
+
+pub struct Watch<'a> {
+    pub timeout: Duration,
+    pub silence: Option<Duration>,
+    pub output: Size,
+    pub disk: Size,
+    pub stop: &'a CancellationToken,
+    /// Whether the clock stands still, as it does under a rate limit.
+    pub is_paused: &'a (dyn Fn() -> bool + Sync),
+    /// Grows while something goes on that the link does not report.
+    pub traffic: Option<&'a AtomicU64>,
+}
+
+/// Why something was cut short. It reads after "the agent" or "the check".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Breach {
+    Timeout(Duration),
+    Silence(Duration),
+    Flood(Size),
+    Disk(Size),
+    Stopped,
+}
+
+impl std::fmt::Display for Breach {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Timeout(limit) => write!(f, "ran out of time after {}", format_duration(limit)),
+            Self::Silence(limit) => write!(f, "was silent for {}", format_duration(limit)),
+            Self::Flood(limit) => write!(f, "wrote more than {limit} of output"),
+            Self::Disk(limit) => write!(f, "used more than {limit} of disk"),
+            Self::Stopped => write!(f, "was stopped"),
+        }
+    }
+}
+
+impl std::error::Error for Breach {}
+
+/// Words for the kernel's limits that were hit, to follow "the agent" or "the check".
+pub fn describe(strain: Strain, config: &Config) -> Option<String> {
+    let memory = strain.memory.then(|| format!("ran out of memory (the limit is {})", config.sandbox.memory));
+    memory.or_else(|| {
+        strain.processes.then(|| format!("started too many processes (the limit is {})", config.sandbox.processes))
+    })
+}
+
+/// Whether an error is the machinery's, to be retried, rather than the work's, to be charged.
+pub fn is_machinery(error: &anyhow::Error) -> bool {
+    is_disk_full(error) || error.is::<crate::link::Closed>() || error.chain().any(|cause| cause.is::<std::io::Error>())
+}
+
+pub fn is_disk_full(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}").to_lowercase();
+    ["no space left on device", "disk is full", "disk quota exceeded"].iter().any(|sign| text.contains(sign))
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(config: &Config, timeout: Duration, stop: &'a CancellationToken) -> Self {
+        let (silence, output, disk) = (config.limits.silence, config.limits.output, config.sandbox.disk);
+        Self { timeout, silence, output, disk, stop, is_paused: &|| false, traffic: None }
+    }
+
+    /// Passes output to `listen` until some other report comes, and returns that with the limit that was
+    /// broken, if one was. `halt` tells the worker to stop.
+    pub async fn attend<F: Future<Output = ()>>(
+        &self,
+        reports: &mut Receiver<Report>,
+        container: &dyn Container,
+        halt: &CancellationToken,
+        mut listen: impl FnMut(Report) -> F,
+    ) -> Result<(Report, Option<Breach>)> {
+        let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut disk_full = std::pin::pin!(self.disk_full(container));
+        let (mut elapsed, mut quiet, mut winding_up) = Default::default();
+        let (mut output, mut tools_running, mut traffic) = (0, 0, 0);
+        let mut breach = None;
+        loop {
+            let broken = tokio::select! {
+                report = reports.next() => {
+                    let report = report?;
+                    output += MESSAGE_SIZE + match &report {
+                        Report::Output { bytes, .. } => bytes.len() as u64,
+                        Report::Agent { text, .. } => text.len() as u64,
+                        Report::ToolsRunning(count) => { tools_running = *count; 0 }
+                        _ => return Ok((report, breach)),
+                    };
+                    quiet = Duration::ZERO;
+                    if output <= self.output.0 {
+                        listen(report).await;
+                    }
+                    (output > self.output.0).then_some(Breach::Flood(self.output))
+                }
+                _ = ticks.tick() => {
+                    let last_traffic = std::mem::replace(&mut traffic, self.traffic.map_or(0, |count| count.load(Relaxed)));
+                    let tick = if (self.is_paused)() { Duration::ZERO } else { TICK };
+                    elapsed = tick + elapsed;
+                    quiet = if tools_running > 0 || traffic != last_traffic { Duration::ZERO } else { quiet + tick };
+                    winding_up = breach.map_or(Duration::ZERO, |_| TICK + winding_up);
+                    if let Some(breach) = breach.filter(|_| winding_up > GRACE) {
+                        return Err(anyhow!(breach));
+                    }
+                    let silence = self.silence.filter(|&limit| quiet >= limit).map(Breach::Silence);
+                    (elapsed >= self.timeout).then_some(Breach::Timeout(self.timeout)).or(silence)
+                }
+                () = self.stop.cancelled(), if breach.is_none() => Some(Breach::Stopped),
+                () = &mut disk_full, if breach.is_none() => Some(Breach::Disk(self.disk)),
+            };
+            breach = breach.or(broken);
+            if breach.is_some() {
+                halt.cancel();
+            }
+        }
+    }
+
+    /// Few storage drivers have quotas, so ask, but spend no more than a tenth of the time on asking.
+    async fn disk_full(&self, container: &dyn Container) {
+        const INTERVAL: Duration = Duration::from_secs(10);
+        let mut wait = INTERVAL;
+        loop {
+            tokio::time::sleep(wait).await;
+            let asked = Instant::now();
+            if container.disk_used().await.is_ok_and(|used| used > self.disk.0) {
+                return;
+            }
+            wait = INTERVAL.max(asked.elapsed() * 10);
+        }
+    }
+}

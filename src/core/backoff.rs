@@ -1,0 +1,89 @@
+//! What a model provider's refusal means for the whole fleet. It is read from the HTTP reply, never from
+//! an agent's text.
+
+use jiff::{SignedDuration, Timestamp};
+
+/// A reset that is further off than this ends the run.
+const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(24);
+const LONGEST_GUESS: i64 = 300;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reaction {
+    /// It concerns this one request, so the agent's runtime gets it.
+    PassOn,
+    WaitUntil(Timestamp),
+    EndRun(&'static str),
+}
+
+/// What the provider has done so far in this run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Record {
+    pub has_answered: bool,
+    /// Waits since it last did, and when the first of them began.
+    pub waits: u32,
+    pub since: Option<Timestamp>,
+}
+
+/// `status` is None if the provider could not be reached.
+pub fn react(
+    status: Option<u16>,
+    header: impl Fn(&str) -> Option<String>,
+    body: &str,
+    record: Record,
+    now: Timestamp,
+) -> Reaction {
+    let waited = record.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
+    let guess = now + SignedDuration::from_secs((1 << record.waits.min(10)).min(LONGEST_GUESS));
+    let is_broke = ["insufficient_quota", "quota_exceeded", "credit balance"].iter().any(|code| body.contains(code));
+    match status {
+        Some(401) => Reaction::EndRun("refused the credential"),
+        Some(403) if !record.has_answered => Reaction::EndRun("refused the credential"),
+        Some(400 | 429) if is_broke => Reaction::EndRun("says that the account has run out of credit"),
+        Some(402) => Reaction::EndRun("says that the account has run out of credit"),
+        Some(429) => match reset(header, now).map_or(guess, |reset| reset.max(now + SignedDuration::from_secs(1))) {
+            until if waited + until.duration_since(now) > LONGEST_WAIT => {
+                Reaction::EndRun("has a limit that lasts for over a day")
+            }
+            until => Reaction::WaitUntil(until),
+        },
+        None if !record.has_answered && record.waits >= 2 => Reaction::EndRun("cannot be reached"),
+        None | Some(502..=504 | 529) if waited > SignedDuration::from_hours(1) => {
+            Reaction::EndRun("has been down for an hour")
+        }
+        None | Some(502..=504 | 529) => Reaction::WaitUntil(guess),
+        Some(_) => Reaction::PassOn,
+    }
+}
+
+fn reset(header: impl Fn(&str) -> Option<String>, now: Timestamp) -> Option<Timestamp> {
+    let after = |seconds: f64| now.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
+    let number = |name| header(name)?.trim().parse::<f64>().ok();
+    let date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(header("retry-after")?).ok();
+    let epoch = |name| Timestamp::from_second(number(name)? as i64).ok().filter(|&reset| reset > now);
+    (number("retry-after-ms").and_then(|millis| after(millis / 1000.0)))
+        .or_else(|| after(number("retry-after")?))
+        .or_else(date)
+        .or_else(|| epoch("anthropic-ratelimit-unified-reset"))
+        .or_else(|| epoch("x-ratelimit-reset"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(status: u16, retry_after: &str, body: &str) -> Reaction {
+        let header = |name: &str| (name == "retry-after").then(|| retry_after.to_owned());
+        react(Some(status), header, body, Record::default(), Timestamp::UNIX_EPOCH)
+    }
+
+    #[test]
+    fn a_limit_is_waited_out_unless_it_is_days_away() {
+        let at = |second| Reaction::WaitUntil(Timestamp::from_second(second).unwrap());
+        assert_eq!(after(429, "90", ""), at(90));
+        assert_eq!(after(429, "Thu, 01 Jan 1970 01:00:00 GMT", ""), at(3600));
+        assert_eq!(after(429, "", ""), at(1));
+        assert!(matches!(after(429, "300000", ""), Reaction::EndRun(_)));
+        assert!(matches!(after(429, "", "insufficient_quota"), Reaction::EndRun(_)));
+        assert_eq!(after(400, "", "rate limit"), Reaction::PassOn);
+    }
+}

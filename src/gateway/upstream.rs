@@ -1,0 +1,148 @@
+//! Where the model is, and the credential for it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use reqwest::RequestBuilder;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::core::{
+    config::{AgentKind, Config, Provider, ProviderKind, WireApi},
+    mistake::mistake,
+};
+
+const SUBSCRIPTION_TOKEN: &str = "CLAUDE_CODE_OAUTH_TOKEN";
+
+pub struct Upstream {
+    pub kind: ProviderKind,
+    pub wire_api: Option<WireApi>,
+    /// What comes before `/chat/completions` or `/messages`. For Copilot, GitHub's API, which names the rest.
+    pub base: String,
+    /// None for a server of the user's own that asks for none.
+    key: Option<SecretString>,
+    /// Where the key came from, to name when it is refused.
+    pub key_source: String,
+}
+
+pub fn client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .connect_timeout(Duration::from_secs(20))
+        .user_agent(concat!("atoll/", env!("CARGO_PKG_VERSION")))
+}
+
+fn variable(name: &str) -> Option<SecretString> {
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
+        .map(SecretString::from)
+}
+
+pub fn secret_from(name: &str, purpose: &str) -> Result<SecretString> {
+    let hint = format!("export {name}; it stays outside the sandbox");
+    variable(name).ok_or_else(|| mistake(format!("{name} is not set, and {purpose} needs it"), hint))
+}
+
+impl Upstream {
+    /// None for a `command` agent with no `[provider]`. `github_login` finds the user's token for a host.
+    pub async fn resolve(
+        config: &Config,
+        github_login: impl AsyncFnOnce(&str) -> Option<SecretString>,
+    ) -> Result<Option<Self>> {
+        let usual = |kind| Provider { kind, ..Provider::default() };
+        let provider = match (config.provider.clone(), config.agent.kind) {
+            (Some(provider), _) => provider,
+            (None, AgentKind::Command) => return Ok(None),
+            (None, AgentKind::Copilot) => usual(ProviderKind::Copilot),
+            (None, AgentKind::Claude) => usual(ProviderKind::Anthropic),
+            (None, AgentKind::Codex) => usual(ProviderKind::Openai),
+        };
+        check_pairing(config, provider.kind)?;
+        let own = provider.base_url.as_ref().map(|url| url.as_str());
+        let (base, usual_variable) = match provider.kind {
+            ProviderKind::Openai => (own.unwrap_or("https://api.openai.com/v1").to_owned(), "OPENAI_API_KEY"),
+            ProviderKind::Anthropic => {
+                let subscribed = variable("ANTHROPIC_API_KEY").is_none() && variable(SUBSCRIPTION_TOKEN).is_some();
+                let base = format!("{}/v1", own.unwrap_or("https://api.anthropic.com").trim_end_matches("/v1"));
+                (
+                    base,
+                    if subscribed && config.agent.kind == AgentKind::Claude {
+                        SUBSCRIPTION_TOKEN
+                    } else {
+                        "ANTHROPIC_API_KEY"
+                    },
+                )
+            }
+            ProviderKind::Azure => {
+                let none = || mistake("an Azure provider needs `base_url`", "set it to your resource's endpoint");
+                (
+                    format!("{}/openai/v1", own.ok_or_else(none)?.trim_end_matches("/v1").trim_end_matches("/openai")),
+                    "AZURE_OPENAI_API_KEY",
+                )
+            }
+            ProviderKind::Copilot => (own.unwrap_or("https://api.github.com").to_owned(), "COPILOT_GITHUB_TOKEN"),
+        };
+        let mut key_source = provider.api_key_env.clone().unwrap_or(usual_variable.into());
+        let key = match provider.kind {
+            _ if provider.api_key_env.is_some() => Some(secret_from(&key_source, "the model")?),
+            ProviderKind::Copilot if variable(&key_source).is_none() => {
+                let host =
+                    reqwest::Url::parse(&base)?.host_str().unwrap_or_default().trim_start_matches("api.").to_owned();
+                let hint =
+                    "run `gh auth login`, export GH_TOKEN, or set [provider] in atoll.toml to use a key of your own";
+                key_source = "your GitHub login".into();
+                Some(
+                    github_login(&host)
+                        .await
+                        .ok_or_else(|| mistake("Copilot needs a GitHub login, and none was found", hint))?,
+                )
+            }
+            // A key for the provider itself is never sent to another server unless `api_key_env` says so.
+            ProviderKind::Openai | ProviderKind::Anthropic if own.is_some() && !is_official(&base) => None,
+            _ => Some(secret_from(&key_source, "the model")?),
+        };
+        Ok(Some(Self { kind: provider.kind, wire_api: provider.wire_api, base, key, key_source }))
+    }
+
+    pub fn is_subscription(&self) -> bool {
+        self.key_source == SUBSCRIPTION_TOKEN
+    }
+
+    pub fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
+        let Some(key) = self.key.as_ref().map(ExposeSecret::expose_secret) else { return request };
+        match self.kind {
+            ProviderKind::Anthropic if !self.is_subscription() => request.header("x-api-key", key),
+            ProviderKind::Azure => request.header("api-key", key),
+            _ => request.bearer_auth(key),
+        }
+    }
+
+    /// Providers quote a key that they refuse.
+    pub fn redact(&self, text: &str) -> String {
+        self.key.as_ref().map_or_else(|| text.to_owned(), |key| text.replace(key.expose_secret(), "[the key]"))
+    }
+}
+
+fn is_official(base: &str) -> bool {
+    base.starts_with("https://api.openai.com/") || base.starts_with("https://api.anthropic.com/")
+}
+
+fn check_pairing(config: &Config, provider: ProviderKind) -> Result<()> {
+    let agent = &config.agent;
+    let (what, hint) = match (agent.kind, provider) {
+        (AgentKind::Claude, kind) if kind != ProviderKind::Anthropic => {
+            ("the claude agent speaks only Anthropic's API", "set type = \"anthropic\" under [provider]")
+        }
+        (AgentKind::Codex, ProviderKind::Anthropic | ProviderKind::Copilot) => {
+            ("the codex agent speaks only OpenAI's API", "set type = \"openai\" or \"azure\" under [provider]")
+        }
+        (AgentKind::Copilot, kind) if kind != ProviderKind::Copilot && agent.model.is_none() => {
+            ("with a provider of your own, Copilot needs the model's name", "pass --model; --list-models shows them")
+        }
+        (AgentKind::Codex | AgentKind::Command, _) if !agent.allow_tools.is_empty() || !agent.deny_tools.is_empty() => {
+            ("only the copilot and claude agents can allow or deny tools", "remove allow_tools and deny_tools")
+        }
+        _ => return Ok(()),
+    };
+    Err(mistake(what, hint))
+}

@@ -1,0 +1,78 @@
+//! An issue's branch in the user's repository, where a person can look at the work or take it over.
+
+use anyhow::{Result, ensure};
+
+use super::{Repository, Squash, Store};
+use crate::core::{
+    commit::Commit,
+    digest::fingerprint,
+    issue::{Key, Number},
+    record::Work,
+};
+
+pub struct Handover<'a> {
+    repository: &'a Repository,
+    store: &'a Store,
+    branch: String,
+    /// Where the branch stood when Atoll last wrote or read it. What lies beyond is a person's.
+    mark: String,
+}
+
+impl<'a> Handover<'a> {
+    pub fn new(repository: &'a Repository, store: &'a Store, number: Number, key: &Key) -> Self {
+        Self {
+            repository,
+            store,
+            branch: number.branch(),
+            mark: format!("refs/atoll/handed/{}", fingerprint([&key.0])),
+        }
+    }
+
+    fn name(&self) -> String {
+        format!("refs/heads/{}", self.branch)
+    }
+
+    async fn positions(&self) -> Result<[Option<Commit>; 2]> {
+        self.repository.resolve_all([&self.name(), &self.mark]).await
+    }
+
+    /// Puts the work on the branch, unless a person has the branch or has committed to it.
+    pub async fn offer(&self, work: &Work) -> Result<()> {
+        let [branch, mark] = self.positions().await?;
+        ensure!(branch.is_none() || mark.is_some(), "the branch {} exists, and is not this issue's", self.branch);
+        if branch != Some(work.head) && (branch.is_none() || branch == mark) && self.is_free().await? {
+            self.store.export(self.repository, work.head, work.base).await?;
+            self.repository.set_refs(&[(&self.name(), Some(work.head)), (&self.mark, Some(work.head))]).await?;
+        }
+        Ok(())
+    }
+
+    async fn is_free(&self) -> Result<bool> {
+        Ok(self.repository.worktree_of(&self.branch).await?.is_none())
+    }
+
+    /// The work with what a person has committed to the branch, if they have. Call [`Self::mark`] with
+    /// the commit once that work is saved.
+    pub async fn take_back(&self, squash: &Squash, tip: Commit) -> Result<Option<(Work, Commit)>> {
+        let [Some(theirs), Some(mark)] = self.positions().await? else { return Ok(None) };
+        if theirs == mark {
+            return Ok(None);
+        }
+        let squash = squash.clone();
+        Ok(Some((self.store.with(move |objects| objects.adopt(&squash, mark, theirs, tip)).await?, theirs)))
+    }
+
+    pub async fn mark(&self, commit: Commit) -> Result<()> {
+        self.repository.set_refs(&[(&self.mark, Some(commit))]).await
+    }
+
+    /// Deletes the branch of an issue that has landed, unless a person has it or has added to it.
+    pub async fn retire(&self) -> Result<()> {
+        match self.positions().await? {
+            [branch, Some(mark)] if branch.is_none_or(|branch| branch == mark) && self.is_free().await? => {
+                self.repository.set_refs(&[(&self.name(), None), (&self.mark, None)]).await
+            }
+            _ => Ok(()),
+        }
+    }
+}

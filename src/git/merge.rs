@@ -1,0 +1,148 @@
+//! Merging an issue's work with the target, in either direction. The branch's copy of the log never counts.
+
+use anyhow::Result;
+use git2::{FileMode, IndexEntry, MergeFileOptions, Oid, build::TreeUpdateBuilder};
+
+use super::{
+    Objects,
+    trees::{self, Change, Entry},
+};
+use crate::core::{
+    commit::Commit,
+    message, progress,
+    record::{Unmerged, Work},
+};
+
+const FILE: i32 = 0o100644;
+const STAGE_BITS: u16 = 0x3000;
+
+/// What is merged.
+#[derive(Clone)]
+pub struct Squash {
+    pub work: Work,
+    pub log_path: String,
+    /// What the log gains. None if git does not track the log.
+    pub entry: Option<String>,
+}
+
+pub struct Merged {
+    /// Without the log's new entry, and with conflict markers if anything is unmerged.
+    pub tree: Oid,
+    pub unmerged: Vec<Unmerged>,
+}
+
+impl Objects {
+    /// Applies the change to `onto`.
+    pub fn merge(&self, squash: &Squash, onto: Commit) -> Result<Merged> {
+        let (base, target) = (self.tree_of(squash.work.base)?, self.tree_of(onto)?);
+        let ours =
+            self.with_entry(self.tree_of(squash.work.head)?, &squash.log_path, self.entry(base, &squash.log_path)?)?;
+        // Most changes touch nothing that the target has touched since, and need no index of the whole tree.
+        if let Some(tree) = self.apply_untouched(target, &self.tree_changes(Some(base), ours)?) {
+            return Ok(Merged { tree, unmerged: Vec::new() });
+        }
+        let tree = |id| self.git.find_tree(id);
+        let mut index = self.git.merge_trees(&tree(base)?, &tree(ours)?, &tree(target)?, None)?;
+        let mut unmerged = Vec::new();
+        let conflicts = index.conflicts()?.collect::<Result<Vec<_>, _>>()?;
+        for conflict in conflicts {
+            let sides = [&conflict.ancestor, &conflict.our, &conflict.their];
+            for (side, stage) in sides.into_iter().zip(1..).filter_map(|(side, stage)| Some((side.as_ref()?, stage))) {
+                let path = String::from_utf8_lossy(&side.path).into_owned();
+                _ = index.conflict_remove(path.as_ref());
+                unmerged.push(Unmerged { path, stage, mode: side.mode, blob: side.id.to_string() });
+            }
+            let marked = conflict.our.as_ref().zip(conflict.their.as_ref());
+            let marked = marked.and_then(|(ours, theirs)| self.marked(conflict.ancestor.as_ref(), ours, theirs).ok());
+            if let Some(shown) = conflict.our.or(conflict.their) {
+                index.add(&IndexEntry { id: marked.unwrap_or(shown.id), flags: shown.flags & !STAGE_BITS, ..shown })?;
+            }
+        }
+        Ok(Merged { tree: index.write_tree_to(&self.git)?, unmerged })
+    }
+
+    fn apply_untouched(&self, target: Oid, changes: &[Change]) -> Option<Oid> {
+        let mut update = TreeUpdateBuilder::new();
+        for change in changes {
+            let path = std::str::from_utf8(&change.path).ok()?;
+            (self.entry(target, path).ok()? == change.old).then(|| stage(&mut update, path, change.new))?.ok()?;
+        }
+        update.create_updated(&self.git, &self.git.find_tree(target).ok()?).ok()
+    }
+
+    /// Both versions of a text file, between conflict markers.
+    fn marked(&self, ancestor: Option<&IndexEntry>, ours: &IndexEntry, theirs: &IndexEntry) -> Result<Oid> {
+        let blob = |side: &IndexEntry| self.git.find_blob(side.id);
+        let (ancestor, ours_blob, theirs_blob) = (ancestor.map(blob).transpose()?, blob(ours)?, blob(theirs)?);
+        let is_text = !ours_blob.is_binary() && !theirs_blob.is_binary() && ours.mode != trees::SYMLINK as u32;
+        anyhow::ensure!(is_text, "only text can hold markers");
+        let inputs = [ancestor.as_ref(), Some(&ours_blob), Some(&theirs_blob)].map(|side| {
+            let mut input = git2::MergeFileInput::new();
+            input.content(side.map_or(&[], git2::Blob::content));
+            input
+        });
+        let mut labels = MergeFileOptions::new();
+        labels.our_label("HEAD")?.their_label("target")?;
+        Ok(self.git.blob(git2::merge_file(&inputs[0], &inputs[1], &inputs[2], Some(&mut labels))?.content())?)
+    }
+
+    /// `tree`, with the entry at the end of the log.
+    pub fn with_notes(&self, tree: Oid, squash: &Squash) -> Result<Oid> {
+        let Some(entry) = squash.entry.as_ref().filter(|entry| !entry.is_empty()) else { return Ok(tree) };
+        let old = self.entry(tree, &squash.log_path)?;
+        let mut log = self.content(old)?;
+        log.extend(progress::addition(&log, entry));
+        let new = Entry { id: self.git.blob(&log)?, mode: old.map_or(FILE, |old| old.mode) };
+        self.with_entry(tree, &squash.log_path, Some(new))
+    }
+
+    /// Merges the target into the branch, so that the agent sees what the check saw.
+    pub fn catch_up(&self, squash: &Squash, tip: Commit) -> Result<Work> {
+        let Merged { tree, unmerged } = self.merge(squash, tip)?;
+        let (tree, own) = (self.with_notes(tree, squash)?, squash.work.head);
+        let head = match squash.work.base == tip {
+            true if tree == self.tree_of(own)? => own,
+            true => self.commit(tree, &[own], message::LEFTOVERS)?,
+            false => self.commit(tree, &[own, tip], "Merge the target branch")?,
+        };
+        Ok(Work { head, base: tip, earlier_base: Some(squash.work.base), unmerged })
+    }
+
+    /// The work after a person, who was handed `given`, has committed `theirs`.
+    pub fn adopt(&self, squash: &Squash, given: Commit, theirs: Commit, tip: Commit) -> Result<Work> {
+        let own = &squash.work;
+        let (head, unmerged) = if own.head == given || self.is_ancestor(own.head, theirs) {
+            (theirs, Vec::new())
+        } else {
+            let by_hand = Squash { work: Work { head: theirs, ..Work::at(given) }, entry: None, ..squash.clone() };
+            let Merged { tree, unmerged } = self.merge(&by_hand, own.head)?;
+            (self.commit(tree, &[theirs, own.head], "Merge the agent's work")?, unmerged)
+        };
+        // They may have merged or rebased onto a later commit of the target.
+        let shared =
+            self.git.merge_base(head.0, tip.0).map(Commit).ok().filter(|&shared| self.is_ancestor(own.base, shared));
+        let (base, _) = self.accept(head, &Work { base: shared.unwrap_or(own.base), ..own.clone() })?;
+        Ok(Work { head, base, earlier_base: own.earlier_base, unmerged })
+    }
+
+    fn with_entry(&self, tree: Oid, path: &str, entry: Option<Entry>) -> Result<Oid> {
+        if self.entry(tree, path)? == entry {
+            return Ok(tree);
+        }
+        let mut update = TreeUpdateBuilder::new();
+        stage(&mut update, path, entry)?;
+        Ok(update.create_updated(&self.git, &self.git.find_tree(tree)?)?)
+    }
+}
+
+fn stage(update: &mut TreeUpdateBuilder, path: &str, entry: Option<Entry>) -> Result<()> {
+    let Some(Entry { id, mode }) = entry else { return Ok(update.remove(path).map(drop)?) };
+    let mode = match mode {
+        FILE => FileMode::Blob,
+        trees::SYMLINK => FileMode::Link,
+        trees::SUBMODULE => FileMode::Commit,
+        trees::FOLDER => FileMode::Tree,
+        _ => FileMode::BlobExecutable,
+    };
+    Ok(update.upsert(path, id, mode).map(drop)?)
+}

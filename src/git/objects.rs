@@ -1,0 +1,289 @@
+//! Atoll's own object store. It borrows the user's objects, and is the only place that a sandbox's objects enter.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    fs::{self, File},
+    io::{Read, Seek},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use anyhow::{Context, Result, ensure};
+use git2::Oid;
+
+use super::{
+    Git, Repository,
+    trees::{self, Change, Entry},
+};
+use crate::core::{commit::Commit, config::Size, issue::Key, record::Work};
+
+const OBJECT_LIMIT: u32 = 200_000;
+/// GitHub refuses larger files too.
+const FILE_LIMIT: u64 = 100 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub name: String,
+    pub email: String,
+}
+
+/// The handle that tasks share. Its work runs off the async threads.
+#[derive(Clone)]
+pub struct Store {
+    objects: Arc<Mutex<Objects>>,
+    path: PathBuf,
+}
+
+pub struct Objects {
+    pub(super) git: git2::Repository,
+    pub(super) identity: Identity,
+}
+
+/// What someone lacks of a commit.
+#[derive(Default)]
+pub struct Parcel {
+    pub objects: Vec<Oid>,
+    pub commits: Vec<Commit>,
+    /// Commits whose parents are left out.
+    pub shallow: Vec<Commit>,
+}
+
+impl Store {
+    /// The most that one checkpoint may bring.
+    pub const PACK_LIMIT: u64 = 512 << 20;
+
+    pub fn open(repository: &Repository) -> Result<Self> {
+        let path = repository.state_dir().join("store");
+        if !path.exists() {
+            // Made aside and moved, so that a crash leaves no half of one.
+            fs::create_dir_all(repository.state_dir())?;
+            let draft = tempfile::tempdir_in(repository.state_dir())?;
+            git2::Repository::init_opts(
+                draft.path(),
+                git2::RepositoryInitOptions::new().bare(true).external_template(false),
+            )?;
+            fs::write(draft.path().join("objects/info/alternates"), "../../../objects\n")?;
+            _ = fs::rename(draft.path(), &path);
+        }
+        match fs::read(repository.git_dir.join("shallow")) {
+            Ok(cuts) => fs::write(path.join("shallow"), cuts)?,
+            Err(_) => _ = fs::remove_file(path.join("shallow")),
+        }
+        // A bare repository has no other way to learn of `merge=union`.
+        fs::write(path.join("info/attributes"), fs::read(repository.root.join(".gitattributes")).unwrap_or_default())?;
+        Self::at(path, repository.identity())
+    }
+
+    /// Any git directory, such as a submodule's, to read from.
+    pub fn at(path: PathBuf, identity: Identity) -> Result<Self> {
+        let git = git2::Repository::open_bare(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { objects: Arc::new(Mutex::new(Objects { git, identity })), path })
+    }
+
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Objects) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let objects = self.objects.clone();
+        tokio::task::spawn_blocking(move || work(&objects.lock().unwrap_or_else(PoisonError::into_inner))).await?
+    }
+
+    pub fn objects_dir(&self) -> PathBuf {
+        self.path.join("objects")
+    }
+
+    pub fn git(&self, args: &[&str]) -> Git {
+        Git::new(&self.path, args).env("GIT_DIR", &self.path)
+    }
+
+    /// An empty file if there are no objects. The `git` program reuses compressed data, which git2 does not.
+    pub async fn pack(&self, objects: &[Oid]) -> Result<File> {
+        let mut pack = tempfile::tempfile()?;
+        if !objects.is_empty() {
+            let list: String = objects.iter().map(|id| format!("{id}\n")).collect();
+            self.git(&["pack-objects", "-q", "--stdout", "--window=0"])
+                .input(list)?
+                .stdout(pack.try_clone()?)
+                .run()
+                .await?;
+            pack.rewind()?;
+        }
+        Ok(pack)
+    }
+
+    /// Takes in a pack from a sandbox. Git refuses broken objects, missing ones, and paths like `.git` and `..`.
+    pub async fn receive(&self, mut pack: File) -> Result<()> {
+        let mut header = [0; 12];
+        pack.rewind()?;
+        pack.read_exact(&mut header).context("the pack is cut short")?;
+        pack.rewind()?;
+        let [.., a, b, c, d] = header;
+        ensure!(u32::from_be_bytes([a, b, c, d]) <= OBJECT_LIMIT, "the commits hold more than {OBJECT_LIMIT} objects");
+        let unpack = self.git(&[
+            "-c",
+            "core.fsync=loose-object",
+            "-c",
+            "core.fsyncMethod=batch",
+            "unpack-objects",
+            "-q",
+            "--strict",
+        ]);
+        unpack
+            .env("LC_ALL", "C")
+            .env("GIT_ALLOC_LIMIT", (2 * FILE_LIMIT).to_string())
+            .stdin(pack)
+            .expendable()
+            .run()
+            .await
+    }
+
+    /// Gives the user's repository what it lacks of `commit`, where it has `known`.
+    pub async fn export(&self, repository: &Repository, commit: Commit, known: Commit) -> Result<()> {
+        let mut pack = tempfile::tempfile()?;
+        let pack_objects = self.git(&["pack-objects", "-q", "--stdout", "--revs", "--local", "--window=0"]);
+        pack_objects.input(format!("{commit}\n^{known}\n"))?.stdout(pack.try_clone()?).run().await?;
+        pack.rewind()?;
+        repository.add_objects(pack).await
+    }
+
+    /// Drops what no unlanded work needs. Unless `now`, only if there is much, and only what is a day old.
+    pub async fn collect_garbage(&self, now: bool) -> Result<()> {
+        let when: &[_] = if now { &["--prune=now"] } else { &["--auto", "--prune=1.day.ago"] };
+        self.git(&[&["-c", "gc.autoDetach=false", "-c", "gc.writeCommitGraph=false", "gc", "-q"], when].concat())
+            .run()
+            .await
+    }
+}
+
+impl Objects {
+    pub fn tree_of(&self, commit: Commit) -> Result<Oid> {
+        Ok(self.git.find_commit(commit.0)?.tree_id())
+    }
+
+    pub fn entry(&self, tree: Oid, path: &str) -> Result<Option<Entry>> {
+        Ok(self.git.find_tree(tree)?.get_path(Path::new(path)).ok().as_ref().map(Entry::of))
+    }
+
+    /// Empty for a submodule, and for no entry.
+    pub fn content(&self, entry: Option<Entry>) -> Result<Vec<u8>> {
+        match entry.filter(|entry| ![trees::SUBMODULE, trees::FOLDER].contains(&entry.mode)) {
+            Some(entry) => Ok(self.git.find_blob(entry.id)?.content().to_vec()),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub fn read(&self, commit: Commit, path: &str) -> Result<Vec<u8>> {
+        self.content(self.entry(self.tree_of(commit)?, path)?)
+    }
+
+    pub fn size(&self, entry: Entry) -> Result<u64> {
+        Ok(if entry.mode == trees::SUBMODULE { 0 } else { self.git.odb()?.read_header(entry.id)?.0 as u64 })
+    }
+
+    /// With no `from`, every file of `to`.
+    pub fn changes(&self, from: Option<Commit>, to: Commit) -> Result<Vec<Change>> {
+        self.tree_changes(from.map(|from| self.tree_of(from)).transpose()?, self.tree_of(to)?)
+    }
+
+    pub fn tree_changes(&self, from: Option<Oid>, to: Oid) -> Result<Vec<Change>> {
+        Ok(trees::compare(&self.git, from, to)?.changes)
+    }
+
+    pub fn is_ancestor(&self, ancestor: Commit, of: Commit) -> bool {
+        ancestor == of || self.git.graph_descendant_of(of.0, ancestor.0).unwrap_or(false)
+    }
+
+    /// Up to `depth` commits back from the work's head, without those in `had`, and the objects that they add.
+    pub fn parcel(&self, work: &Work, had: &HashSet<Commit>, depth: usize) -> Result<Parcel> {
+        // Reopening a merge takes both of its parents.
+        let (want, depth) = (work.head, if work.unmerged.is_empty() { depth } else { depth.max(3) });
+        let (mut commits, mut included) = (Vec::new(), HashSet::new());
+        let mut pending = VecDeque::from([want]);
+        while let Some(next) = pending.pop_front().filter(|_| commits.len() < depth) {
+            // A shallow clone lacks the parents of its oldest commits.
+            if let Some(commit) =
+                self.git.find_commit(next.0).ok().filter(|_| !had.contains(&next) && included.insert(next))
+            {
+                pending.extend(commit.parent_ids().map(Commit));
+                commits.push(commit);
+            }
+        }
+        ensure!(included.contains(&want) || had.contains(&want), "commit {} is missing", want.short());
+        let (mut parcel, mut objects) = (Parcel::default(), HashSet::new());
+        for commit in commits {
+            let is_known = |parent: &Commit| had.contains(parent) || included.contains(parent);
+            let parents: Vec<_> = commit.parent_ids().map(Commit).collect();
+            // git2 hides the parents of a commit that is shallow in the store.
+            let named =
+                commit.raw_header_bytes().split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"parent "));
+            if named.count() > parents.iter().filter(|parent| is_known(parent)).count() {
+                parcel.shallow.push(Commit(commit.id()));
+            }
+            let like = parents.into_iter().find(is_known).or(had.iter().next().copied());
+            let difference =
+                trees::compare(&self.git, like.and_then(|like| self.tree_of(like).ok()), commit.tree_id())?;
+            let files =
+                difference.changes.iter().filter_map(|change| change.new).filter(|new| new.mode != trees::SUBMODULE);
+            let new = [commit.id()].into_iter().chain(difference.new_trees).chain(files.map(|file| file.id));
+            parcel.objects.extend(new.filter(|&id| objects.insert(id)));
+            parcel.commits.push(Commit(commit.id()));
+        }
+        let sides = work.unmerged.iter().filter(|side| side.mode != trees::SUBMODULE as u32);
+        parcel.objects.extend(sides.filter_map(|side| Oid::from_str(&side.blob).ok()).filter(|&id| objects.insert(id)));
+        Ok(parcel)
+    }
+
+    /// Checks the commit that a sandbox says is its work now, and finds the target's commit that it holds.
+    pub fn accept(&self, head: Commit, before: &Work) -> Result<(Commit, Vec<Change>)> {
+        // The agent may have aborted the merge of the target, or reset past it. Its change must then be
+        // measured from an older base, or it would seem to undo what landed in between.
+        let oldest = before.earlier_base.unwrap_or(before.base);
+        let base = match [before.base, oldest].into_iter().find(|&base| self.is_ancestor(base, head)) {
+            Some(base) => base,
+            None => Commit(self.git.merge_base(head.0, oldest.0).context("the branch has lost its history")?),
+        };
+        let changes = self.changes(Some(base), head)?;
+        for change in &changes {
+            let name = change.name();
+            ensure!(!name.contains(char::is_control), "the path {name:?} has a control character");
+            let size = change.new.map(|new| self.size(new)).transpose()?.unwrap_or(0);
+            ensure!(size <= FILE_LIMIT, "{name} is larger than {}", Size(FILE_LIMIT));
+        }
+        Ok((base, changes))
+    }
+
+    /// Keeps an issue's work from being collected, or lets it go.
+    pub fn keep(&self, key: &Key, work: Option<&Work>) -> Result<()> {
+        let name = format!("refs/issues/{}", crate::core::digest::fingerprint([&key.0]));
+        // Only the coordinator writes these, so a lock can only be that of one that was killed.
+        _ = fs::remove_file(self.git.path().join(format!("{name}.lock")));
+        match work {
+            Some(work) => _ = self.git.reference(&name, work.head.0, true, "checkpoint")?,
+            None => _ = self.git.find_reference(&name).and_then(|mut kept| kept.delete()),
+        }
+        Ok(())
+    }
+
+    /// The subjects of the agent's own commits, oldest first.
+    pub fn steps(&self, work: &Work) -> Result<Vec<String>> {
+        let mut steps = Vec::new();
+        let mut next = Some(self.git.find_commit(work.head.0)?);
+        while let Some(commit) =
+            next.filter(|commit| steps.len() < 30 && !self.is_ancestor(Commit(commit.id()), work.base))
+        {
+            if commit.parent_count() == 1 {
+                steps.push(String::from_utf8_lossy(commit.summary_bytes().unwrap_or_default()).into_owned());
+            }
+            next = commit.parent(0).ok();
+        }
+        steps.reverse();
+        Ok(steps)
+    }
+
+    pub fn commit(&self, tree: Oid, parents: &[Commit], message: &str) -> Result<Commit> {
+        let signature = git2::Signature::now(&self.identity.name, &self.identity.email)?;
+        let parents = parents.iter().map(|parent| self.git.find_commit(parent.0)).collect::<Result<Vec<_>, _>>()?;
+        let parents: Vec<_> = parents.iter().collect();
+        Ok(Commit(self.git.commit(None, &signature, &signature, message, &self.git.find_tree(tree)?, &parents)?))
+    }
+}

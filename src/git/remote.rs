@@ -1,0 +1,82 @@
+//! The user's remote, reached with their own git and credentials.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{Git, Repository};
+use crate::core::commit::Commit;
+
+const TIMEOUT: Duration = Duration::from_mins(10);
+
+#[derive(Clone)]
+pub struct Remote {
+    pub repository: Repository,
+    pub name: String,
+    /// The tracker's address, user name and token, for when git has no credential of its own.
+    pub login: Option<(String, String, SecretString)>,
+}
+
+impl Remote {
+    pub fn with_login(git: Git, login: Option<&(String, String, SecretString)>) -> Git {
+        let Some((url, user, token)) = login else { return git };
+        let helper = r#"!f() { printf 'username=%s\npassword=%s\n' "$ATOLL_GIT_USER" "$ATOLL_GIT_TOKEN"; }; f"#;
+        let git = git.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", format!("credential.{url}.helper"));
+        git.env("GIT_CONFIG_VALUE_0", helper).env("ATOLL_GIT_USER", user).env("ATOLL_GIT_TOKEN", token.expose_secret())
+    }
+
+    async fn git(&self, args: &[&str]) -> Result<String> {
+        let git = Self::with_login(self.repository.git(args), self.login.as_ref()).expendable();
+        tokio::time::timeout(TIMEOUT, git.text()).await.with_context(|| format!("{} does not answer", self.name))?
+    }
+
+    pub fn tracking_ref(&self, branch: &str) -> String {
+        format!("refs/remotes/{}/{branch}", self.name)
+    }
+
+    /// None if the remote has no such branch.
+    pub async fn fetch(&self, branch: &str) -> Result<Option<Commit>> {
+        let (theirs, ours) = (format!("refs/heads/{branch}"), self.tracking_ref(branch));
+        let listed = self.git(&["ls-remote", "--", &self.name, &theirs]).await?;
+        let Some(listed) = listed.lines().find_map(|line| line.strip_suffix(&theirs)?.trim().parse().ok()) else {
+            return Ok(None);
+        };
+        if self.repository.resolve(&ours).await? == Some(listed) {
+            return Ok(Some(listed));
+        }
+        let quietly =
+            ["-c", "gc.auto=0", "-c", "maintenance.auto=false", "fetch", "-q", "--no-tags", "--no-write-fetch-head"];
+        self.git(
+            &[&quietly[..], &["--no-recurse-submodules", "--", &self.name, &format!("+{theirs}:{ours}")]].concat(),
+        )
+        .await?;
+        self.repository.resolve(&ours).await
+    }
+
+    /// Fails if the remote would not let this user push.
+    pub async fn try_push(&self, commit: Commit, branch: &str) -> Result<()> {
+        self.git(&["push", "--dry-run", "--", &self.name, &format!("{commit}:refs/heads/{branch}")]).await.map(drop)
+    }
+
+    /// Moves the remote's branch forward from exactly `from`. The lease makes that a compare-and-swap: a plain
+    /// push would bring back commits that someone has just taken off. It never drops a commit.
+    pub async fn push(&self, branch: &str, from: Option<Commit>, to: Commit) -> Result<()> {
+        if let Some(from) = from {
+            anyhow::ensure!(
+                self.repository.is_ancestor(from, to).await,
+                "pushing {} would not be a fast-forward",
+                to.short()
+            );
+        }
+        // LFS uploads from a hook, and hooks are off.
+        if self.repository.git_dir.join("lfs/objects").exists() {
+            self.git(&["lfs", "push", &self.name, &to.to_string()]).await?;
+        }
+        let lease = format!("--force-with-lease=refs/heads/{branch}:{}", from.map(String::from).unwrap_or_default());
+        let step = format!("{to}:refs/heads/{branch}");
+        self.git(&["push", "-q", "--no-follow-tags", "--recurse-submodules=no", &lease, "--", &self.name, &step])
+            .await
+            .map(drop)
+    }
+}

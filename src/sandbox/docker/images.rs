@@ -1,0 +1,244 @@
+//! Docker images: finding or building the user's, adding Atoll's kit to it, and collecting old ones.
+
+use std::{collections::HashMap, fs::File, io::Seek, path::PathBuf};
+
+use anyhow::{Context, Result, bail};
+use bollard::{
+    auth::DockerCredentials,
+    models::{ContainerConfig, ContainerCreateBody, ImageInspect, ImageSummary},
+    query_parameters::{
+        BuildImageOptions, CreateImageOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
+        RemoveImageOptions, UploadToContainerOptions,
+    },
+};
+use docker_credential::DockerCredential;
+use futures::{StreamExt, TryStreamExt};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::{Daemon, OWNER, PATIENCE, REPO, filter, has_status};
+use crate::{
+    core::{config::AgentKind, digest, mistake::mistake, text},
+    link::{self, Order, Report},
+    sandbox::{
+        DOCKERFILE, Image, Progress,
+        kit::{self, Kit},
+        runtime,
+    },
+};
+
+const BASE: &str = "atoll.base";
+
+pub fn rust_arch(docker_arch: &str) -> String {
+    docker_arch.replace("amd64", "x86_64").replace("arm64", "aarch64")
+}
+
+fn upload(file: File) -> ReaderStream<tokio::fs::File> {
+    ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20)
+}
+
+/// The user's `docker login` for the registry that holds `image`.
+fn login(image: &str) -> Option<(String, DockerCredentials)> {
+    let host =
+        image.split_once('/').map(|(host, _)| host).filter(|host| host.contains(['.', ':']) || *host == "localhost");
+    let server = host.unwrap_or("https://index.docker.io/v1/").to_owned();
+    let mut login = DockerCredentials { serveraddress: Some(server.clone()), ..Default::default() };
+    match docker_credential::get_credential(&server).ok()? {
+        DockerCredential::IdentityToken(token) => login.identitytoken = Some(token),
+        DockerCredential::UsernamePassword(name, password) => {
+            (login.username, login.password) = (Some(name), Some(password))
+        }
+    }
+    Some((server, login))
+}
+
+impl Daemon {
+    pub(super) async fn find_or_pull(&self, name: &str, progress: Progress<'_>) -> Result<ImageInspect> {
+        match self.docker.inspect_image(name, None::<InspectImageOptions>).await {
+            Err(error) if has_status(&error, 404) || has_status(&error, 400) => progress(format!("Pulling {name}.")),
+            found => return Ok(found?),
+        }
+        // With no tag, the daemon would pull them all.
+        let tag = (!name.rsplit('/').next().unwrap_or(name).contains([':', '@'])).then(|| "latest".to_owned());
+        let options = CreateImageOptions { from_image: Some(name.into()), tag, ..Default::default() };
+        let pull = self.docker.create_image(Some(options), None, login(name).map(|(_, login)| login));
+        if let Err(error) = pull.try_for_each(async |_| Ok(())).await {
+            let hint = "mend `image` in atoll.toml, or `docker login` if the image is private";
+            return Err(mistake(format!("the image {name} is not here, and cannot be pulled: {error}"), hint));
+        }
+        Ok(self.docker.inspect_image(name, None::<InspectImageOptions>).await?)
+    }
+
+    /// Makes an image of the files in a tar archive, unless there is one by that name.
+    pub async fn import(&self, name: &str, archive: impl FnOnce() -> Result<File>) -> Result<()> {
+        if self.docker.inspect_image(name, None::<InspectImageOptions>).await.is_err() {
+            let changes = vec!["ENV PATH=/usr/local/bin:/usr/bin:/bin".into()];
+            let options = CreateImageOptions {
+                from_src: Some("-".into()),
+                repo: Some(name.into()),
+                changes,
+                ..Default::default()
+            };
+            let files = bollard::body_try_stream(upload(archive()?));
+            self.docker.create_image(Some(options), Some(files), None).try_for_each(async |_| Ok(())).await?;
+        }
+        Ok(())
+    }
+
+    pub fn arch(&self) -> &str {
+        &self.arch
+    }
+
+    pub(super) async fn build(
+        &self,
+        mut context: File,
+        args: HashMap<String, String>,
+        progress: Progress<'_>,
+    ) -> Result<String> {
+        progress("Building the Dockerfile.".into());
+        let name = format!("atoll-built:{}", digest::fingerprint([&self.owner_label(), &args.is_empty().to_string()]));
+        let logins = base_images(&context)?.iter().filter_map(|image| login(image)).collect();
+        context.rewind()?;
+        let options = BuildImageOptions {
+            dockerfile: DOCKERFILE.into(),
+            t: Some(name.clone()),
+            buildargs: Some(args),
+            rm: true,
+            forcerm: true,
+            ..Default::default()
+        };
+        let docker = self.docker.clone().with_timeout(PATIENCE);
+        let mut steps = docker.build_image(options, Some(logins), Some(bollard::body_try_stream(upload(context))));
+        let mut log = String::new();
+        while let Some(step) = steps.next().await {
+            match step {
+                Ok(step) => log = text::tail(&(log + &step.stream.unwrap_or_default()), 3000).into_owned(),
+                Err(error) => return Err(mistake(format!("the Dockerfile does not build: {error}\n{log}"), "mend it")),
+            }
+        }
+        Ok(name)
+    }
+
+    /// The image with Atoll's kit and a sandbox's user. It is made once, and shared between repositories.
+    pub(super) async fn equip(&self, name: &str, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
+        let image = self.find_or_pull(name, progress).await?;
+        let (id, arch) = (image.id.unwrap_or_default(), rust_arch(&image.architecture.unwrap_or_default()));
+        let agent = Some(&self.config.agent).filter(|agent| with_agent && agent.kind != AgentKind::Command);
+        let runtime = match agent {
+            Some(agent) => runtime::obtain(agent, &arch, progress, |args, into| self.pip(args, into, progress)).await?,
+            None => None,
+        };
+        let (kit, program) = (Kit::gather(&arch, runtime.as_ref())?, agent.map(runtime::program));
+        let key = digest::fingerprint([&id, &kit.fingerprint()?, &program.clone().unwrap_or_default()]);
+        let tag = format!("atoll-base:{key}");
+        let _turn = runtime::take_turn(&format!("base-{}", &key[..1])).await?;
+        if let Ok(ImageInspect { id: Some(id), .. }) =
+            self.docker.inspect_image(&tag, None::<InspectImageOptions>).await
+        {
+            return Ok(Image(id));
+        }
+        progress(format!("Adding Atoll's worker to {name}, once."));
+        let entrypoint = Some(kit.start.iter().cloned().chain(["worker".into()]).collect::<Vec<_>>());
+        let as_root = self.worker(&id, &["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID"]);
+        let body =
+            ContainerCreateBody { user: Some("0:0".into()), working_dir: Some("/".into()), entrypoint, ..as_root };
+        let installer = self.create(body).await?;
+        let place = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        let files = bollard::body_try_stream(upload(tokio::task::block_in_place(|| kit.archive())?));
+        self.docker.clone().with_timeout(PATIENCE).upload_to_container(&installer.id, Some(place), files).await?;
+        let failed =
+            || format!("the worker does not start in {name}: {}", crate::sandbox::Container::last_words(&installer));
+        let (mut link, _) = link::accept(installer.launch().await?).await.with_context(failed)?;
+        let user = image.config.and_then(|config| config.user).unwrap_or_default();
+        link.sender.send(Order::Install { user, runtime: program }).await?;
+        let user = match link.receiver.next().await? {
+            Report::Installed { uid, gid } => format!("{uid}:{gid}"),
+            other => {
+                let hint = "choose another `image`, or add what it lacks with a `dockerfile`";
+                return Err(mistake(format!("{name} cannot be a sandbox: {}", other.unexpected()), hint));
+            }
+        };
+        let labels = [(BASE, name), (REPO, ""), (OWNER, "")].map(|(label, value)| (label.to_owned(), value.to_owned()));
+        _ = self.remove_old_bases().await;
+        installer
+            .commit(Some(&tag), ContainerConfig { user: Some(user), labels: Some(labels.into()), ..Default::default() })
+            .await
+    }
+
+    /// Runs `pip download` in a build, for a host that has no pip.
+    async fn pip(&self, pip_args: Vec<String>, into: PathBuf, progress: Progress<'_>) -> Result<()> {
+        let mut context = tar::Builder::new(tempfile::tempfile()?);
+        let dockerfile = include_str!("../../../images/runtime.Dockerfile");
+        for (name, text) in [(DOCKERFILE, dockerfile), ("ca.pem", &kit::certificates())] {
+            kit::add(&mut context, name.as_ref(), text.len() as u64, text.as_bytes())?;
+        }
+        let inherited = ["PIP_INDEX_URL", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
+        let mut args: HashMap<_, _> = std::env::vars().filter(|(name, _)| inherited.contains(&name.as_str())).collect();
+        args.insert("PIP_ARGUMENTS".into(), pip_args.join(" "));
+        args.extend(std::env::var("ATOLL_PYTHON_IMAGE").map(|image| ("BASE".into(), image)));
+        let image = self.build(context.into_inner()?, args, progress).await?;
+        let (body, _) = self.hardened(&image, &[]);
+        let holder = self.create(ContainerCreateBody { cmd: Some(vec!["true".into()]), ..body }).await?;
+        let wheel = DownloadFromContainerOptions { path: "/wheel/.".into() };
+        let download = self.docker.download_from_container(&holder.id, Some(wheel)).map_err(std::io::Error::other);
+        let mut archive = tokio::fs::File::from_std(tempfile::tempfile()?);
+        tokio::io::copy(&mut StreamReader::new(download), &mut archive).await?;
+        let mut archive = archive.into_std().await;
+        archive.rewind()?;
+        tar::Archive::new(archive).unpack(into)?;
+        self.remove(&holder.id).await;
+        self.remove_images(&[image]).await;
+        Ok(())
+    }
+
+    async fn labelled(&self, label: String) -> Result<Vec<ImageSummary>> {
+        let mut images =
+            self.docker.list_images(Some(ListImagesOptions { filters: filter([label]), ..Default::default() })).await?;
+        images.sort_by_key(|image| std::cmp::Reverse(image.created));
+        Ok(images)
+    }
+
+    pub(super) async fn own_snapshots(&self) -> Result<Vec<ImageSummary>> {
+        self.labelled(format!("{OWNER}={}", self.owner_label())).await
+    }
+
+    pub(super) async fn remove_snapshots(&self, keep: usize) -> Result<usize> {
+        let old = self.own_snapshots().await?.into_iter().skip(keep).flat_map(|image| image.repo_tags);
+        Ok(self.remove_images(&old.collect::<Vec<_>>()).await)
+    }
+
+    /// Other repositories share these, so only one that a newer one has long replaced goes.
+    pub(super) async fn remove_old_bases(&self) -> Result<usize> {
+        let long_ago = jiff::Timestamp::now().as_second() - 14 * 24 * 3600;
+        let mut seen = std::collections::HashSet::new();
+        let mut bases = self.labelled(BASE.into()).await?;
+        bases.retain(|image| image.repo_tags.iter().any(|tag| tag.starts_with("atoll-base:")));
+        bases.retain(|image| !seen.insert(image.labels.get(BASE).cloned()) && image.created < long_ago);
+        Ok(self.remove_images(&bases.into_iter().flat_map(|image| image.repo_tags).collect::<Vec<_>>()).await)
+    }
+
+    /// One that a container still uses stays.
+    async fn remove_images(&self, names: &[String]) -> usize {
+        let mut removed = 0;
+        for name in names {
+            removed += usize::from(self.docker.remove_image(name, None::<RemoveImageOptions>, None).await.is_ok());
+        }
+        removed
+    }
+}
+
+/// The images that the context's Dockerfile starts from.
+fn base_images(mut context: &File) -> Result<Vec<String>> {
+    context.rewind()?;
+    for entry in tar::Archive::new(context).entries_with_seek()? {
+        let entry = entry?;
+        if entry.path_bytes() == DOCKERFILE.as_bytes() {
+            let dockerfile = std::io::read_to_string(entry)?;
+            let stages = dockerfile.lines().map(str::split_whitespace).filter_map(|mut words| {
+                words.next().filter(|word| word.eq_ignore_ascii_case("from"))?;
+                words.find(|word| !word.starts_with("--")).map(String::from)
+            });
+            return Ok(stages.collect());
+        }
+    }
+    bail!("the build context has no Dockerfile")
+}

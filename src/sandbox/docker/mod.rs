@@ -1,0 +1,266 @@
+//! Sandboxes as Docker containers: no network, no mounts, no capabilities, no log.
+
+mod images;
+mod services;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use async_trait::async_trait;
+use bollard::{
+    Docker,
+    container::LogOutput,
+    models::{ContainerConfig, ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig},
+    query_parameters::{
+        AttachContainerOptions, CommitContainerOptions, InspectContainerOptions, ListContainersOptions,
+        RemoveContainerOptions,
+    },
+};
+use futures::StreamExt;
+use tokio_util::{io::StreamReader, task::TaskTracker};
+
+use super::{Backend, Container, Image, Owner, Progress, Source};
+use crate::{
+    core::{capacity::Machine, config::Config, text},
+    link::{Duplex, WORKTREE},
+};
+
+const REPO: &str = "atoll.repo";
+const OWNER: &str = "atoll.owner";
+const KEY: &str = "atoll.key";
+const NOTE: &str = "atoll.note";
+/// For calls that move gigabytes.
+const PATIENCE: Duration = Duration::from_hours(2);
+
+#[derive(Clone)]
+pub struct Daemon {
+    docker: Docker,
+    config: Arc<Config>,
+    owner: Owner,
+    machine: Machine,
+    arch: String,
+    removals: TaskTracker,
+}
+
+struct Running {
+    daemon: Daemon,
+    id: String,
+    services: Vec<Running>,
+    stderr: Arc<Mutex<String>>,
+}
+
+fn filter(labels: impl IntoIterator<Item = String>) -> Option<HashMap<String, Vec<String>>> {
+    Some([("label".to_owned(), labels.into_iter().collect())].into())
+}
+
+fn has_status(error: &bollard::errors::Error, status: u16) -> bool {
+    matches!(error, bollard::errors::Error::DockerResponseServerError { status_code, .. } if *status_code == status)
+}
+
+impl Daemon {
+    pub async fn connect(config: &Config, owner: Owner) -> Result<Self> {
+        let reach = async {
+            let docker = Docker::connect_with_defaults()?.negotiate_version().await?;
+            let info = docker.info().await?;
+            anyhow::Ok((docker, info))
+        };
+        let (docker, info) = reach.await.map_err(|error| {
+            anyhow!(
+                "cannot reach Docker: {error:#}\nhint: start Docker Desktop or `sudo systemctl start docker`, and see \
+                 that `docker info` works for this user. Atoll never runs an agent outside a container"
+            )
+        })?;
+        let machine =
+            Machine { cpus: info.ncpu.unwrap_or(1).max(1) as usize, memory: info.mem_total.unwrap_or(0) as u64 };
+        let arch = images::rust_arch(&info.architecture.unwrap_or_default());
+        Ok(Self { docker, config: Arc::new(config.clone()), owner, machine, arch, removals: TaskTracker::new() })
+    }
+
+    fn owner_label(&self) -> String {
+        format!("{}-{}", self.owner.id, self.owner.purpose)
+    }
+
+    fn labels(&self) -> HashMap<String, String> {
+        [(REPO.into(), self.owner.repo.clone()), (OWNER.into(), self.owner_label())].into()
+    }
+
+    /// What every container of Atoll's has in common.
+    fn hardened(&self, image: &str, capabilities: &[&str]) -> (ContainerCreateBody, HostConfig) {
+        let sandbox = &self.config.sandbox;
+        let cpus = sandbox.cpus.unwrap_or(f64::MAX).min(self.machine.cpus as f64);
+        let host = HostConfig {
+            network_mode: Some("none".into()),
+            cap_drop: Some(vec!["ALL".into()]),
+            cap_add: Some(capabilities.iter().map(ToString::to_string).collect()),
+            security_opt: Some(vec!["no-new-privileges".into()]),
+            memory: Some(sandbox.memory.0 as i64),
+            memory_swap: Some(sandbox.memory.0 as i64),
+            nano_cpus: Some((cpus * 1e9) as i64),
+            pids_limit: Some(sandbox.processes.into()),
+            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+            auto_remove: Some(true),
+            runtime: sandbox.runtime.clone(),
+            ..Default::default()
+        };
+        let body = ContainerCreateBody {
+            image: Some(image.into()),
+            labels: Some(self.labels()),
+            healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+            ..Default::default()
+        };
+        (body, host)
+    }
+
+    /// A container whose main process is a worker, with the link on its stdin and stdout.
+    fn worker(&self, image: &str, capabilities: &[&str]) -> ContainerCreateBody {
+        let (body, host) = self.hardened(image, capabilities);
+        ContainerCreateBody {
+            open_stdin: Some(true),
+            stdin_once: Some(true),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            host_config: Some(HostConfig { init: Some(true), shm_size: Some(512 << 20), ..host }),
+            ..body
+        }
+    }
+
+    async fn create(&self, body: ContainerCreateBody) -> Result<Running> {
+        let daemon = self.clone();
+        // In a task of its own, so that a caller who stops waiting leaves no container behind.
+        let created = self.removals.spawn(async move {
+            let id = daemon.docker.create_container(None, body).await.context("cannot create a container")?.id;
+            Ok(Running { daemon, id, services: Vec::new(), stderr: Arc::default() })
+        });
+        created.await?
+    }
+
+    async fn remove(&self, id: &str) {
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        // The daemon may be removing it already, because its link has closed.
+        for _ in 0..600 {
+            match self.docker.remove_container(id, Some(options.clone())).await {
+                Err(error) if has_status(&error, 409) => tokio::time::sleep(Duration::from_millis(50)).await,
+                _ => return,
+            }
+        }
+    }
+}
+
+impl Running {
+    async fn launch(&self) -> Result<Box<dyn Duplex>> {
+        let streams =
+            AttachContainerOptions { stdin: true, stdout: true, stderr: true, stream: true, ..Default::default() };
+        let attached = self.daemon.docker.attach_container(&self.id, Some(streams)).await?;
+        self.daemon.docker.start_container(&self.id, None).await.context("cannot start a container")?;
+        let stderr = self.stderr.clone();
+        let stdout = attached.output.map(move |frame| match frame.map_err(std::io::Error::other)? {
+            LogOutput::StdErr { message } => {
+                let mut kept = stderr.lock().unwrap_or_else(PoisonError::into_inner);
+                *kept = text::tail(&format!("{kept}{}", String::from_utf8_lossy(&message)), 2000).into_owned();
+                std::io::Result::Ok(bytes::Bytes::new())
+            }
+            other => Ok(other.into_bytes()),
+        });
+        Ok(Box::new(tokio::io::join(StreamReader::new(stdout), attached.input)))
+    }
+
+    async fn commit(&self, name: Option<&str>, config: ContainerConfig) -> Result<Image> {
+        let (repo, tag) =
+            name.and_then(|name| name.split_once(':')).map(|(repo, tag)| (repo.into(), tag.into())).unzip();
+        let options =
+            CommitContainerOptions { container: Some(self.id.clone()), repo, tag, pause: true, ..Default::default() };
+        let docker = self.daemon.docker.clone().with_timeout(PATIENCE);
+        Ok(Image(docker.commit_container(options, config).await.context("cannot make a snapshot")?.id))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let (daemon, id) = (self.daemon.clone(), std::mem::take(&mut self.id));
+        self.daemon.removals.spawn(async move { daemon.remove(&id).await });
+    }
+}
+
+#[async_trait]
+impl Backend for Daemon {
+    fn machine(&self) -> Machine {
+        self.machine
+    }
+
+    async fn is_reachable(&self) -> bool {
+        self.docker.ping().await.is_ok()
+    }
+
+    async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
+        for service in self.config.services.values() {
+            self.find_or_pull(&service.image, progress).await?;
+        }
+        let image = match source {
+            Source::Image(name) => name,
+            Source::Context(archive) => self.build(archive, HashMap::new(), progress).await?,
+        };
+        self.equip(&image, with_agent, progress).await
+    }
+
+    async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)> {
+        let body = ContainerCreateBody { working_dir: Some(WORKTREE.into()), ..self.worker(&image.0, &[]) };
+        let mut running = self.create(body).await?;
+        let link = running.launch().await?;
+        if with_services {
+            let starts =
+                self.config.services.iter().map(|(name, service)| self.start_service(name, service, &running.id));
+            running.services = futures::future::try_join_all(starts).await?;
+        }
+        Ok((Box::new(running), link))
+    }
+
+    async fn snapshots(&self, key: &str) -> Result<Vec<(Image, String)>> {
+        let mut images = self.own_snapshots().await?;
+        images.retain(|image| image.labels.get(KEY).is_some_and(|own| own == key));
+        Ok(images.into_iter().filter_map(|mut image| Some((Image(image.id), image.labels.remove(NOTE)?))).collect())
+    }
+
+    async fn clean(&self, everything: bool) -> Result<usize> {
+        let filters = filter([format!("{OWNER}={}", self.owner_label())]);
+        let left = self
+            .docker
+            .list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() }))
+            .await?;
+        let ids: Vec<_> = left.into_iter().filter_map(|container| container.id).collect();
+        futures::future::join_all(ids.iter().map(|id| self.remove(id))).await;
+        Ok(ids.len() + if everything { self.remove_snapshots(0).await? + self.remove_old_bases().await? } else { 0 })
+    }
+
+    async fn finish(&self) {
+        self.removals.close();
+        self.removals.wait().await;
+    }
+}
+
+#[async_trait]
+impl Container for Running {
+    async fn disk_used(&self) -> Result<u64> {
+        let facts =
+            self.daemon.docker.inspect_container(&self.id, Some(InspectContainerOptions { size: true })).await?;
+        Ok(facts.size_rw.unwrap_or(0).max(0) as u64)
+    }
+
+    async fn freeze(&self, key: &str, note: &str) -> Result<Image> {
+        let labels = [(KEY.to_owned(), key.to_owned()), (NOTE.to_owned(), note.to_owned())];
+        let name = format!("atoll-snapshot:{}", crate::core::digest::fingerprint([&self.id]));
+        let image =
+            self.commit(Some(&name), ContainerConfig { labels: Some(labels.into()), ..Default::default() }).await?;
+        // The one before may still be about to start a container.
+        self.daemon.remove_snapshots(2).await?;
+        Ok(image)
+    }
+
+    fn last_words(&self) -> String {
+        self.stderr.lock().unwrap_or_else(PoisonError::into_inner).trim().to_owned()
+    }
+}

@@ -1,0 +1,128 @@
+//! What Atoll adds to an image: the worker, the agent's runtime and the certificates that the host trusts.
+
+use std::{
+    fs::{self, File},
+    io::Seek,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    core::{digest, mistake::mistake},
+    link::KIT,
+};
+
+pub struct Kit {
+    /// Each file's place under [`KIT`], and where it is on the host.
+    files: Vec<(PathBuf, PathBuf)>,
+    /// The command that starts the worker's program.
+    pub start: Vec<String>,
+    certificates: String,
+}
+
+/// The shared libraries that `program` needs, its loader last.
+pub fn libraries(program: &Path) -> Vec<PathBuf> {
+    let listing = Command::new("ldd").arg(program).output().map(|output| output.stdout).unwrap_or_default();
+    let listing = String::from_utf8_lossy(&listing);
+    let (mut named, mut loader) = (Vec::new(), Vec::new());
+    for line in listing.lines() {
+        let path = line.rsplit("=> ").next().and_then(|rest| rest.trim().rsplit_once(" (")).map(|(path, _)| path);
+        let list = if line.contains("=>") { &mut named } else { &mut loader };
+        list.extend(path.filter(|path| path.starts_with('/')).map(PathBuf::from));
+    }
+    named.into_iter().chain(loader).collect()
+}
+
+/// This very program where it can run in the image, or else a Linux build that came with it.
+fn worker(arch: &str) -> Result<PathBuf> {
+    let own = std::env::current_exe()?;
+    if cfg!(target_os = "linux") && arch == std::env::consts::ARCH {
+        return Ok(own);
+    }
+    let beside = own.with_file_name(format!("atoll-worker-{arch}"));
+    let hint = format!(
+        "build it with images/worker.Dockerfile, or take it from a release, and put it at {}",
+        beside.display()
+    );
+    beside.exists().then_some(beside).ok_or_else(|| mistake(format!("there is no worker for Linux on {arch}"), hint))
+}
+
+/// What the host trusts, the user's own authority included, as PEM.
+pub fn certificates() -> String {
+    let trusted = rustls_native_certs::load_native_certs().certs;
+    let mut blocks: Vec<_> =
+        trusted.iter().map(|der| pem::encode(&pem::Pem::new("CERTIFICATE", der.to_vec()))).collect();
+    blocks.sort();
+    blocks.concat()
+}
+
+impl Kit {
+    /// `arch` is the image's, as Rust names it.
+    pub fn gather(arch: &str, runtime: Option<&super::runtime::Runtime>) -> Result<Self> {
+        let worker = worker(arch)?;
+        let mut start = vec![format!("{KIT}/atoll")];
+        // With its own loader and libraries, the worker starts whatever the image's C library is.
+        let mut files = Vec::new();
+        for library in libraries(&worker) {
+            let place = Path::new("lib").join(library.file_name().context("a library has no name")?);
+            start = [
+                &format!("{KIT}/{}", place.display()),
+                "--library-path",
+                &format!("{KIT}/lib"),
+                &format!("{KIT}/atoll"),
+            ]
+            .map(String::from)
+            .into();
+            files.push((place, library));
+        }
+        files.push(("atoll".into(), worker));
+        if let Some(runtime) = runtime {
+            files.extend(runtime.files.iter().map(|(place, file)| (Path::new("runtime").join(place), file.clone())));
+            let spare =
+                |library: PathBuf| (Path::new("spare").join(library.strip_prefix("/").unwrap_or(&library)), library);
+            files.extend(libraries(&runtime.program).into_iter().map(spare));
+        }
+        Ok(Self { files, start, certificates: certificates() })
+    }
+
+    /// Changes when any of its files does.
+    pub fn fingerprint(&self) -> Result<String> {
+        let stamp = |(place, file): &(PathBuf, PathBuf)| {
+            let facts = fs::metadata(file)?;
+            Ok(format!("{place:?} {} {:?}", facts.len(), facts.modified()?))
+        };
+        let stamps = self.files.iter().map(stamp).collect::<Result<Vec<_>>>()?;
+        Ok(digest::fingerprint(stamps.iter().chain([&self.certificates])))
+    }
+
+    /// A tar archive to unpack at the root.
+    pub fn archive(&self) -> Result<File> {
+        let mut archive = tar::Builder::new(tempfile::tempfile()?);
+        let home = Path::new(KIT.trim_start_matches('/'));
+        for (place, file) in &self.files {
+            let file = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+            add(&mut archive, &home.join(place), file.metadata()?.len(), file)?;
+        }
+        let start = format!("exec {} \"$@\"\n", self.start.join(" "));
+        let apt = format!("Acquire::https::CAInfo \"{KIT}/ca.pem\";\n");
+        for (name, text) in [("start", &start), ("apt.conf", &apt), ("ca.pem", &self.certificates)] {
+            add(&mut archive, &home.join(name), text.len() as u64, text.as_bytes())?;
+        }
+        let mut archive = archive.into_inner()?;
+        archive.rewind()?;
+        Ok(archive)
+    }
+}
+
+/// Adds a file that root owns, and that anyone may read and run.
+pub fn add(archive: &mut tar::Builder<File>, path: &Path, size: u64, content: impl std::io::Read) -> Result<()> {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(0o755);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(1);
+    Ok(archive.append_data(&mut header, path, content)?)
+}

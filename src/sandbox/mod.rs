@@ -1,0 +1,86 @@
+//! Making containers. Only this differs between back ends: all else goes over the link.
+
+pub mod docker;
+pub mod kit;
+pub mod runtime;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use crate::{
+    core::{
+        capacity::Machine,
+        config::{BackendKind, Config},
+    },
+    link::Duplex,
+};
+
+/// Whose containers these are.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    /// The repository's path, for people.
+    pub repo: String,
+    /// Tells this repository's state from another's at the same path.
+    pub id: String,
+    /// "run" or "exec". The two never share a snapshot.
+    pub purpose: &'static str,
+}
+
+/// What the user's image is made from.
+pub enum Source {
+    Image(String),
+    /// A tar archive, with the Dockerfile at [`DOCKERFILE`].
+    Context(std::fs::File),
+}
+
+pub const DOCKERFILE: &str = ".atoll.Dockerfile";
+
+/// Something that containers start from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image(pub String);
+
+/// Tells the user of a step that takes a while.
+pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    fn machine(&self) -> Machine;
+
+    async fn is_reachable(&self) -> bool;
+
+    /// The user's image with the worker in it, and the agent's runtime if `with_agent`.
+    async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image>;
+
+    /// A hardened container whose worker speaks over the stream. It ends when the stream closes.
+    async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)>;
+
+    /// The images that were frozen under `key`, newest first, each with its note.
+    async fn snapshots(&self, key: &str) -> Result<Vec<(Image, String)>>;
+
+    /// Removes the containers that a dead coordinator left, and with `everything` its images too. Returns how many.
+    async fn clean(&self, everything: bool) -> Result<usize>;
+
+    /// Waits until every container that was dropped is gone.
+    async fn finish(&self);
+}
+
+/// Dropping a container removes it.
+#[async_trait]
+pub trait Container: Send + Sync {
+    /// The bytes that it has written.
+    async fn disk_used(&self) -> Result<u64>;
+
+    /// Keeps its files as an image.
+    async fn freeze(&self, key: &str, note: &str) -> Result<Image>;
+
+    /// The end of what the worker wrote to stderr.
+    fn last_words(&self) -> String;
+}
+
+pub async fn connect(config: &Config, owner: Owner) -> Result<Arc<dyn Backend>> {
+    match config.sandbox.backend {
+        BackendKind::Docker => Ok(Arc::new(docker::Daemon::connect(config, owner).await?)),
+    }
+}

@@ -1,0 +1,149 @@
+//! Fetching an agent's runtime, pinned by version and checksum, from the wheel that its makers publish.
+//! pip does the fetching, so the user's mirror and proxy settings apply.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Progress;
+use crate::{
+    core::{
+        config::{Agent, AgentKind},
+        digest,
+        mistake::mistake,
+    },
+    link::KIT,
+};
+
+struct Pin {
+    package: &'static str,
+    /// The folder in the wheel that holds the runtime, and the program's place in it.
+    folder: &'static str,
+    program: &'static str,
+    x86_64: &'static str,
+    aarch64: &'static str,
+}
+
+fn pin(kind: AgentKind) -> Option<Pin> {
+    Some(match kind {
+        AgentKind::Command => return None,
+        AgentKind::Copilot => Pin {
+            package: "github-copilot-sdk==1.0.2",
+            folder: "copilot/bin",
+            program: "copilot",
+            x86_64: "dd1faaaf896a7f97d9c36a1a40e968132e141019ce5a11c4666b089b7d6ea8cd",
+            aarch64: "32a844e7fa9644614f9092eeca853368debfed527baaaebfd1a4d4ee89cbdcbd",
+        },
+        AgentKind::Claude => Pin {
+            package: "claude-agent-sdk==0.2.205",
+            folder: "claude_agent_sdk/_bundled",
+            program: "claude",
+            x86_64: "54c62ab2fca0ba1ecb5c6b90949e2bd67a0de24390534252a5170a984974ffa8",
+            aarch64: "c6e9fb6d6eac3a9b5486aac2e7f34ee13807b5022f869f77199752b62e2f1ade",
+        },
+        AgentKind::Codex => Pin {
+            package: "openai-codex-cli-bin==0.173.0",
+            folder: "codex_cli_bin",
+            program: "bin/codex",
+            x86_64: "c10e066ed3a12b0e7d41fb276118ca3b9b08201f64b43e4292f3421e5e3893ec",
+            aarch64: "cc738151c8595a58291a49b554028cc44b499021bb636f6107e92ed34b3176fd",
+        },
+    })
+}
+
+/// A runtime on the host.
+pub struct Runtime {
+    /// Each file's place in the runtime's folder, and where it is now.
+    pub files: Vec<(PathBuf, PathBuf)>,
+    pub program: PathBuf,
+}
+
+/// The agent's program, as a sandbox names it.
+pub fn program(agent: &Agent) -> String {
+    match pin(agent.kind) {
+        None => agent.command.first().cloned().unwrap_or_default(),
+        Some(_) if agent.binary.as_deref() == Some("image") => agent.kind.to_string(),
+        Some(pin) => format!("{KIT}/runtime/{}", pin.program),
+    }
+}
+
+pub fn cache_dir() -> Result<PathBuf> {
+    let path = dirs::cache_dir().context("there is no home folder to cache in")?.join("atoll");
+    fs::create_dir_all(&path).with_context(|| format!("cannot make {}", path.display()))?;
+    Ok(path)
+}
+
+/// Waits for other Atoll processes that are making the thing called `name`.
+pub async fn take_turn(name: &str) -> Result<File> {
+    let lock = File::create(cache_dir()?.join(format!("{name}.lock")))?;
+    tokio::task::spawn_blocking(move || Ok(lock.lock().map(|()| lock)?)).await?
+}
+
+/// None if the image needs no runtime added. `elsewhere` runs pip with these arguments where the host
+/// has none, and leaves the wheel in that folder.
+pub async fn obtain<F: Future<Output = Result<()>>>(
+    agent: &Agent,
+    arch: &str,
+    progress: Progress<'_>,
+    elsewhere: impl FnOnce(Vec<String>, PathBuf) -> F,
+) -> Result<Option<Runtime>> {
+    let Some(pin) = pin(agent.kind).filter(|_| agent.binary.as_deref() != Some("image")) else { return Ok(None) };
+    if let Some(binary) = &agent.binary {
+        let missing = |error| mistake(format!("cannot read {binary}: {error}"), "mend `binary` under [agent]");
+        let program = fs::canonicalize(binary).map_err(missing)?;
+        return Ok(Some(Runtime { files: vec![(pin.program.into(), program.clone())], program }));
+    }
+    let name = format!("{}-{arch}", pin.package.replace("==", "-"));
+    let (home, _turn) = (cache_dir()?.join(&name), take_turn(&name).await?);
+    if !home.exists() {
+        progress(format!("Fetching the {} runtime ({}), once.", agent.kind, pin.package));
+        let draft = tempfile::tempdir_in(cache_dir()?)?;
+        let hint = "check that pip can reach its index, or name a runtime with `binary` under [agent]";
+        download(&pin, arch, draft.path(), elsewhere)
+            .await
+            .map_err(|error| mistake(format!("cannot fetch {}: {error:#}", pin.package), hint))?;
+        let checksum = if arch == "aarch64" { pin.aarch64 } else { pin.x86_64 };
+        tokio::task::block_in_place(|| unpack(draft.path(), checksum))?;
+        fs::rename(draft.path().join(pin.folder), &home)?;
+    }
+    let files = walkdir::WalkDir::new(&home).into_iter().flatten().filter(|entry| entry.file_type().is_file());
+    let mut files: Vec<_> =
+        files.filter_map(|file| Some((file.path().strip_prefix(&home).ok()?.into(), file.path().into()))).collect();
+    files.sort();
+    Ok(Some(Runtime { files, program: home.join(pin.program) }))
+}
+
+async fn download<F: Future<Output = Result<()>>>(
+    pin: &Pin,
+    arch: &str,
+    into: &Path,
+    elsewhere: impl FnOnce(Vec<String>, PathBuf) -> F,
+) -> Result<()> {
+    let platforms = ["manylinux_2_28", "manylinux_2_17"].map(|platform| format!("--platform={platform}_{arch}"));
+    let fixed = ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "--quiet", pin.package];
+    let args: Vec<_> = fixed.map(String::from).into_iter().chain(platforms).collect();
+    // Run in the empty folder: in the user's checkout, Python would import a `pip.py` from there.
+    let pip = |verb| {
+        let mut python = tokio::process::Command::new("python3");
+        python.args(["-m", "pip", verb]).current_dir(into).kill_on_drop(true);
+        python
+    };
+    if !pip("--version").output().await.is_ok_and(|output| output.status.success()) {
+        return elsewhere(args, into.to_owned()).await;
+    }
+    let output = pip("download").args(args).output().await?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+fn unpack(folder: &Path, checksum: &str) -> Result<()> {
+    let mut files = fs::read_dir(folder)?.flatten().map(|file| file.path());
+    let wheel =
+        files.find(|path| path.extension().is_some_and(|ending| ending == "whl")).context("pip left no wheel")?;
+    let (found, _) = digest::copy(File::open(&wheel)?, std::io::sink())?;
+    ensure!(found == checksum, "the runtime's checksum is {found}, not the pinned {checksum}");
+    Ok(zip::ZipArchive::new(File::open(wheel)?)?.extract(folder)?)
+}

@@ -1,0 +1,102 @@
+//! What Atoll keeps in `.git/atoll/`, besides git objects: a database, transcripts and the run's lock.
+
+mod lock;
+pub mod transcripts;
+
+use std::{collections::HashMap, path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+pub use lock::{Lock, running};
+use rusqlite::{Connection, OptionalExtension};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::core::{
+    issue::Key,
+    mistake::mistake,
+    record::{Record, Request},
+};
+
+/// The version of all that is in `.git/atoll/`. Raise it only with a migration and a fixture.
+const FORMAT: u32 = 1;
+
+const SCHEMA: &str = "
+    BEGIN IMMEDIATE;
+    CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, json TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS requests (id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL, json TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS memos (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+    PRAGMA user_version = 1;
+    COMMIT;";
+
+pub struct Database(Connection);
+
+/// A person's request, which waits in the database until a coordinator takes it.
+pub struct Pending {
+    pub id: i64,
+    pub key: Key,
+    pub request: Request,
+}
+
+impl Database {
+    pub fn open(state_dir: &Path) -> Result<Self> {
+        std::fs::create_dir_all(state_dir).with_context(|| format!("cannot make {}", state_dir.display()))?;
+        let path = state_dir.join("state.db");
+        let open = || {
+            let connection = Connection::open(&path)?;
+            connection.busy_timeout(Duration::from_secs(10))?;
+            let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+            if format > FORMAT {
+                let what = format!("it has format {format}, and this Atoll knows only up to {FORMAT}");
+                return Err(mistake(what, "a newer Atoll wrote it; upgrade"));
+            } else if format == 0 {
+                connection.pragma_update(None, "journal_mode", "wal")?;
+                connection.execute_batch(SCHEMA)?;
+            }
+            connection.pragma_update(None, "synchronous", "normal")?;
+            Ok(Self(connection))
+        };
+        open().with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    pub fn records(&self) -> Result<HashMap<Key, Record>> {
+        let mut query = self.0.prepare("SELECT key, json FROM records")?;
+        query
+            .query_and_then([], |row| Ok((Key(row.get(0)?), serde_json::from_str(row.get_ref(1)?.as_str()?)?)))?
+            .collect()
+    }
+
+    pub fn save(&self, key: &Key, record: &Record) -> Result<()> {
+        let mut query = self.0.prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?)")?;
+        query.execute((&key.0, serde_json::to_string(record)?)).context("cannot save Atoll's state").map(drop)
+    }
+
+    pub fn ask(&self, key: &Key, request: &Request) -> Result<()> {
+        self.0.execute("INSERT INTO requests (key, json) VALUES (?, ?)", (&key.0, serde_json::to_string(request)?))?;
+        Ok(())
+    }
+
+    pub fn pending(&self) -> Result<Vec<Pending>> {
+        let pending = |row: &rusqlite::Row| {
+            Ok(Pending {
+                id: row.get(0)?,
+                key: Key(row.get(1)?),
+                request: serde_json::from_str(row.get_ref(2)?.as_str()?)?,
+            })
+        };
+        self.0.prepare_cached("SELECT id, key, json FROM requests ORDER BY id")?.query_and_then([], pending)?.collect()
+    }
+
+    pub fn settle(&self, request: &Pending) -> Result<()> {
+        Ok(self.0.execute("DELETE FROM requests WHERE id = ?", [request.id]).map(drop)?)
+    }
+
+    /// A fact about the repository or the run, not about one issue.
+    pub fn memo<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let json = self.0.query_row("SELECT json FROM memos WHERE name = ?", [name], |row| row.get::<_, String>(0));
+        Ok(json.optional()?.map(|json| serde_json::from_str(&json)).transpose()?)
+    }
+
+    pub fn set_memo(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        let mut query = self.0.prepare_cached("INSERT OR REPLACE INTO memos VALUES (?, ?)")?;
+        query.execute((name, serde_json::to_string(value)?)).context("cannot save Atoll's state").map(drop)
+    }
+}

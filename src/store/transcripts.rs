@@ -1,0 +1,69 @@
+//! Each issue's events, one a line, in a file of its own.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use crate::core::{event::Event, issue::Number};
+
+/// Beyond this, the transcripts that were written to longest ago go.
+pub const TOTAL_LIMIT: u64 = 1 << 30;
+
+#[derive(Clone)]
+pub struct Transcripts(PathBuf);
+
+impl Transcripts {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(state_dir.join("logs"))
+    }
+
+    fn path(&self, issue: Number) -> PathBuf {
+        self.0.join(format!("{}.jsonl", issue.0))
+    }
+
+    pub fn append(&self, event: &Event) -> io::Result<()> {
+        for &issue in event.issues() {
+            let open = || File::options().create(true).append(true).open(self.path(issue));
+            let mut file = open().or_else(|_| fs::create_dir_all(&self.0).and_then(|()| open()))?;
+            file.write_all((serde_json::to_string(event)? + "\n").as_bytes())?;
+        }
+        Ok(())
+    }
+
+    pub fn length(&self, issue: Number) -> u64 {
+        self.path(issue).metadata().map_or(0, |file| file.len())
+    }
+
+    /// The whole lines in about `limit` bytes from `offset`, and where to read on. A line that a crash or
+    /// the offset has cut is passed over.
+    pub fn read(&self, issue: Number, mut offset: u64, limit: u64) -> io::Result<(Vec<Event>, u64)> {
+        let Ok(mut file) = File::open(self.path(issue)).map(BufReader::new) else { return Ok((Vec::new(), 0)) };
+        file.seek(SeekFrom::Start(offset))?;
+        let (mut events, mut line, end) = (Vec::new(), Vec::new(), offset.saturating_add(limit));
+        while offset < end && file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            offset += line.len() as u64;
+            events.extend(serde_json::from_slice::<Event>(&line));
+            line.clear();
+        }
+        Ok((events, offset))
+    }
+
+    pub fn remove(&self, issue: Number) {
+        _ = fs::remove_file(self.path(issue));
+    }
+
+    pub fn trim(&self, limit: u64) {
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let mut files: Vec<_> = files.filter_map(|file| Some((file.metadata().ok()?, file.path()))).collect();
+        files.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified().ok()));
+        let mut total = 0;
+        for (file, path) in files {
+            total += file.len();
+            if total > limit {
+                _ = fs::remove_file(path);
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Where things stand, in words: the closing summary, `atoll status` and `--dry-run`.
+
+use anstyle::Style;
+
+use super::{BOLD, CYAN, DIM, GREEN, RED, YELLOW, paint, span};
+use crate::core::{
+    status::{Detail, IssueStatus, State, Status, Summary},
+    text,
+    usage::Usage,
+};
+
+fn style_of(state: State) -> Style {
+    match state {
+        State::Landed | State::Proposed => GREEN,
+        State::Working | State::Checking | State::Queued => CYAN,
+        State::Parked => RED,
+        State::Held => YELLOW,
+        State::Ready => Style::new(),
+        State::Waiting | State::Skipped => DIM,
+    }
+}
+
+fn row(issue: &IssueStatus) -> String {
+    let state = paint(style_of(issue.state), format!("{:<8}", issue.state));
+    let mut row = format!("{:>6} {state} {}\n", issue.number, text::printable(&text::head(&issue.title, 100)));
+    for (style, line) in [(DIM, &issue.reason), (BOLD, &issue.next)] {
+        row.extend(
+            line.iter().map(|line| format!("{:16}{}\n", "", paint(style, text::head(&text::one_line(line), 600)))),
+        );
+    }
+    row
+}
+
+fn spending(usage: &Usage, cost: Option<f64>) -> String {
+    let cost = cost.map(|cost| format!("; cost {cost:.2}")).unwrap_or_default();
+    if usage.requests == 0 { String::new() } else { format!("Model: {usage}{cost}\n") }
+}
+
+fn counts(status: &Status) -> String {
+    let counts: Vec<_> = status.counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    paint(
+        BOLD,
+        format!("{}: {}", status.target, if counts.is_empty() { "no open issues".into() } else { counts.join(", ") }),
+    )
+}
+
+pub fn status(status: &Status) -> String {
+    let run = match &status.run {
+        Some(run) if run.paused => format!("A run is paused (process {}).\n", run.pid),
+        Some(run) => format!("A run is going (process {}).\n", run.pid),
+        None => String::new(),
+    };
+    format!(
+        "{}{}\n{run}{}",
+        status.issues.iter().map(row).collect::<String>(),
+        counts(status),
+        spending(&status.usage, status.cost)
+    )
+}
+
+pub fn detail(detail: &Detail) -> String {
+    let issue = &detail.status;
+    let commit = issue.commit.map(|commit| format!(", at {}", commit.short())).unwrap_or_default();
+    let mut report = format!(
+        "{}\n{}{commit}\n{}",
+        row(issue),
+        text::count(issue.iterations as usize, "iteration"),
+        spending(&issue.usage, issue.cost)
+    );
+    let tasks: String = detail.tasks.iter().map(|task| format!("{task}\n")).collect();
+    for (title, body) in [
+        ("Tasks", &tasks),
+        ("Notes", &detail.notes),
+        ("The check's output", &detail.check_output.clone().unwrap_or_default()),
+    ] {
+        if !body.trim().is_empty() {
+            report += &format!("\n{}\n{}\n", paint(BOLD, title), text::printable(body.trim()));
+        }
+    }
+    report
+}
+
+pub fn summary(summary: &Summary) -> String {
+    const SHOWN: usize = 30;
+    let Summary { status, time, .. } = summary;
+    let mut report = format!("{}\n", counts(status));
+    if !summary.landed.is_empty() {
+        report += &format!("Verified in this run: {}\n", text::list(&summary.landed));
+    }
+    let mut left: Vec<_> =
+        status.issues.iter().filter(|issue| !matches!(issue.state, State::Landed | State::Skipped)).collect();
+    left.sort_by_key(|issue| issue.state);
+    report.extend(left.iter().take(SHOWN).map(|issue| row(issue)));
+    if left.len() > SHOWN {
+        report += &format!("and {} more: see `atoll status`\n", left.len() - SHOWN);
+    }
+    report.extend(summary.flaky.iter().map(|test| format!("{} {}\n", paint(YELLOW, "Flaky:"), text::printable(test))));
+    report += &spending(&summary.usage, summary.cost);
+    if summary.iterations > 0 {
+        let (total, agents, checks, queued) =
+            (span(time.total), span(time.agents), span(time.checks), span(time.queued));
+        let iterations = text::count(summary.iterations as usize, "iteration");
+        report += &format!(
+            "Time: {total}. In all, agents worked {agents} in {iterations}, checks ran {checks}, and work waited {queued} to land.\n"
+        );
+        report += match time.short_of_workers / time.total {
+            _ if time.queued > 2.0 * time.agents => "More workers would not help: the checks set the pace.\n",
+            share if share > 0.3 => "More workers would help: ready issues waited for one for much of the run.\n",
+            _ => "More workers would not help much: one was usually free.\n",
+        };
+    }
+    if let Some(cause) = &summary.cause {
+        report += &format!(
+            "The run ended early because {cause}. Nothing is lost: {} goes on from here.\n",
+            paint(BOLD, "atoll")
+        );
+    }
+    report
+}

@@ -1,0 +1,187 @@
+//! Events as lines, each marked with its issue.
+
+use std::{collections::HashMap, io::Write};
+
+use anstyle::Style;
+use jiff::{Timestamp, tz::TimeZone};
+
+use super::{BOLD, CYAN, DIM, GREEN, RED, YELLOW, paint, report, span};
+use crate::core::{
+    event::{Event, Stream, Verdict, What},
+    issue::Number,
+    text,
+};
+
+/// A longer line of an agent's is broken, so that it shows while it is still being written.
+const WIDTH: usize = 110;
+/// The lines of a tool's output that a live view shows. `atoll logs` has them all.
+const OUTPUT_LINES: usize = 3;
+
+pub struct Printer<W> {
+    out: W,
+    is_live: bool,
+    zone: TimeZone,
+    /// Each issue's unfinished line, so that eight agents' words do not mix.
+    partial: HashMap<Option<Number>, (Stream, String)>,
+}
+
+fn clock(at: Timestamp, zone: &TimeZone) -> String {
+    zone.to_datetime(at).strftime("%T").to_string()
+}
+
+/// An event that is not an agent's output, in words. None if it is not worth a line.
+pub fn describe(what: &What) -> Option<(Style, String)> {
+    let plain = Style::new();
+    let subject = |issues: &[Number]| if issues.is_empty() { "the target".into() } else { text::list(issues) };
+    Some(match what {
+        What::RunStarted { target, commit, issues, workers } => (
+            BOLD,
+            format!(
+                "{} for {target} at {}, with {}",
+                text::count(*issues, "issue"),
+                commit.short(),
+                text::count(*workers, "worker")
+            ),
+        ),
+        What::Notice { text } => (plain, text.clone()),
+        What::Warning { text } => (YELLOW.bold(), text.clone()),
+        What::Started { title, .. } => (BOLD, format!("started: {title}")),
+        What::Iteration { number } => (DIM, format!("iteration {number}")),
+        What::Checkpoint { mishap: Some(mishap), .. } => (RED, mishap.clone()),
+        What::Checkpoint { commit, .. } => (DIM, format!("checkpoint {}", commit.short())),
+        What::Submitted => (plain, "claims to be done; in the merge queue".into()),
+        What::CheckStarted { commit, issues, .. } => {
+            (DIM, format!("checking {} as {}", subject(issues), commit.short()))
+        }
+        What::CheckEnded { commit, issues, verdict, seconds, .. } => {
+            let (style, verb) = match verdict {
+                Verdict::Passed => (plain, "passed"),
+                Verdict::Failed => (RED, "failed"),
+                Verdict::Cancelled => (DIM, "was overtaken"),
+            };
+            (style, format!("the check of {} as {} {verb} after {}", subject(issues), commit.short(), span(*seconds)))
+        }
+        What::Returned { reason } => (RED, format!("back to its agent: {reason}")),
+        What::Parked { reason } => (RED.bold(), format!("parked: {reason}")),
+        What::Proposed { url } => (GREEN.bold(), format!("verified and proposed: {url}")),
+        What::Landed { commit } => (GREEN.bold(), format!("landed as {}", commit.short())),
+        What::RateLimited { until } => (
+            YELLOW.bold(),
+            format!(
+                "The model provider is limiting or unavailable. All agents pause until {}.",
+                clock(*until, &TimeZone::system())
+            ),
+        ),
+        What::Agent { .. } | What::Usage { .. } | What::Released { .. } | What::RunEnded { .. } => return None,
+    })
+}
+
+pub fn style_of(stream: Stream) -> Style {
+    match stream {
+        Stream::Reasoning => CYAN,
+        Stream::Text => GREEN,
+        Stream::Tool => YELLOW,
+        Stream::Output => DIM,
+    }
+}
+
+impl<W: Write> Printer<W> {
+    pub fn new(out: W, is_live: bool) -> Self {
+        Self { out, is_live, zone: TimeZone::system(), partial: HashMap::new() }
+    }
+
+    pub fn print(&mut self, event: &Event) -> std::io::Result<()> {
+        match &event.what {
+            What::Agent { stream, text } => self.agent(event, *stream, text),
+            What::Usage { .. } => Ok(()),
+            What::RunEnded { summary } => write!(self.out, "\n{}", report::summary(summary)),
+            what => {
+                self.finish_line(event)?;
+                let Some((style, words)) = describe(what) else { return Ok(()) };
+                words.lines().try_for_each(|line| self.line(event, "", style, line))
+            }
+        }
+    }
+
+    pub fn flush(&mut self) -> std::io::Result<()> {
+        self.out.flush()
+    }
+
+    fn agent(&mut self, event: &Event, stream: Stream, more: &str) -> std::io::Result<()> {
+        if self.partial.get(&event.issue).is_some_and(|(open, _)| *open != stream) {
+            self.finish_line(event)?;
+        }
+        let text = self.partial.remove(&event.issue).unwrap_or((stream, String::new())).1 + more;
+        let (mut rest, mut shown) = (text.as_str(), 0);
+        while let Some(end) = line_end(rest) {
+            shown += 1;
+            if stream != Stream::Output || !self.is_live || shown <= OUTPUT_LINES {
+                self.agent_line(event, stream, &rest[..end])?;
+            }
+            rest = &rest[end..];
+        }
+        if !rest.is_empty() {
+            self.partial.insert(event.issue, (stream, rest.to_owned()));
+        }
+        Ok(())
+    }
+
+    fn finish_line(&mut self, event: &Event) -> std::io::Result<()> {
+        self.partial.remove(&event.issue).map_or(Ok(()), |(stream, rest)| self.agent_line(event, stream, &rest))
+    }
+
+    /// The gutter tells an agent's words from Atoll's, with or without colour.
+    fn agent_line(&mut self, event: &Event, stream: Stream, line: &str) -> std::io::Result<()> {
+        let gutter = match stream {
+            Stream::Reasoning => "~ ",
+            Stream::Text => "| ",
+            Stream::Tool => "$ ",
+            Stream::Output => ": ",
+        };
+        if line.trim().is_empty() { Ok(()) } else { self.line(event, gutter, style_of(stream), line.trim_end()) }
+    }
+
+    fn line(&mut self, event: &Event, gutter: &str, style: Style, words: &str) -> std::io::Result<()> {
+        let issue = match event.issues() {
+            [only] => only.to_string(),
+            _ => String::new(),
+        };
+        let (time, issue) = (paint(DIM, clock(event.at, &self.zone)), paint(BOLD, format!("{issue:>5}")));
+        writeln!(self.out, "{time} {issue} {}", paint(style, format!("{gutter}{words}")))
+    }
+}
+
+/// Where the first line of `text` ends, if that is known yet.
+fn line_end(text: &str) -> Option<usize> {
+    let fits = &text[..text.floor_char_boundary(WIDTH)];
+    let wrapped = || (fits.len() < text.len()).then(|| fits.rfind(' ').map_or(fits.len(), |space| space + 1));
+    fits.find('\n').map(|end| end + 1).or_else(wrapped)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agents_words_stay_apart_coloured_and_harmless() {
+        let mut printer = Printer::new(Vec::new(), true);
+        for (issue, stream, text) in [
+            (1, Stream::Text, "Hel"),
+            (2, Stream::Reasoning, "\x1b[2J\n"),
+            (1, Stream::Text, "lo"),
+            (1, Stream::Tool, "ls\n"),
+        ] {
+            printer
+                .print(&Event {
+                    at: Timestamp::UNIX_EPOCH,
+                    issue: Some(Number(issue)),
+                    what: What::Agent { stream, text: text.into() },
+                })
+                .unwrap();
+        }
+        let printed = String::from_utf8(printer.out).unwrap();
+        let lines: Vec<_> =
+            printed.lines().map(|line| line.split_once('#').unwrap().1.replace("\x1b[0m", "")).collect();
+        assert_eq!(lines, ["2 \x1b[36m~ \\u{1b}[2J", "1 \x1b[32m| Hello", "1 \x1b[33m$ ls"]);
+    }
+}

@@ -1,0 +1,190 @@
+//! `atoll worker`: what runs in a sandbox. It does as the link orders, and exits when the link closes.
+
+mod install;
+pub mod lfs;
+mod residue;
+mod strain;
+mod worktree;
+
+use std::{
+    process::Stdio,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use tokio::{
+    io::{AsyncRead, AsyncSeekExt, AsyncWriteExt},
+    net::TcpListener,
+    sync::{Semaphore, mpsc},
+};
+use tokio_util::io::ReaderStream;
+
+use crate::{
+    agent::{self, Agent, Voice, process::Launcher},
+    core::progress,
+    link::{self, Checkpoint, Dialer, Exit, Iteration, Link, Order, Report, WORKTREE},
+};
+
+struct Worker {
+    link: Link<Report, Order>,
+    launcher: Launcher,
+    agent: Option<Box<dyn Agent>>,
+}
+
+pub async fn run() -> Result<()> {
+    let stdio = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
+    let port = TcpListener::bind(link::PORT).await.context("cannot listen on the sandbox's loopback")?;
+    let (link, dialer) = link::connect(stdio, || std::process::exit(0)).await?;
+    tokio::spawn(forward(port, dialer));
+    let mut worker = Worker { link, launcher: Launcher::default(), agent: None };
+    loop {
+        let order = worker.link.receiver.next().await?;
+        if let Err(error) = worker.obey(order).await {
+            worker.link.sender.send(Report::Failed(format!("{error:#}"))).await?;
+        }
+    }
+}
+
+/// Passes each connection to the loopback port on to the coordinator, which decides what becomes of it.
+async fn forward(port: TcpListener, dialer: Dialer) -> Result<()> {
+    let room = Arc::new(Semaphore::new(Dialer::LIMIT));
+    loop {
+        let place = room.clone().acquire_owned().await?;
+        let Ok((mut inside, _)) = port.accept().await else { continue };
+        let mut outside = dialer.open().await?;
+        tokio::spawn(async move {
+            _ = inside.set_nodelay(true);
+            _ = tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, 64 << 10, 64 << 10).await;
+            drop(place);
+        });
+    }
+}
+
+impl Worker {
+    async fn obey(&mut self, order: Order) -> Result<()> {
+        let mut report = Report::Done;
+        match order {
+            Order::Install { user, runtime } => report = install::install(&user, runtime.as_deref())?,
+            Order::Environment(variables) => self.launcher = Launcher::new(variables),
+            Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.apart()).await?),
+            Order::Checkout(checkout) => worktree::check_out(&checkout, self.receive().await?).await?,
+            Order::AddLargeFiles => tar::Archive::new(self.receive().await?).unpack(format!("{WORKTREE}/.git"))?,
+            Order::Run { command, folder } => report = Report::Exited(self.run(&command, &folder).await?),
+            Order::AfterSetup { since } => report = Report::Copied(residue::tidy(since).await?),
+            Order::Settle => worktree::settle().await?,
+            Order::Iterate(iteration) => return self.iterate(iteration).await,
+            Order::Collect { paths } => return self.collect(&paths).await,
+            // These were meant for something that has ended since.
+            Order::Stop | Order::Data(_) => return Ok(()),
+        }
+        self.link.sender.send(report).await
+    }
+
+    /// One turn of the loop: run the agent afresh, commit what it left, and send the commits and notes out.
+    async fn iterate(&mut self, iteration: Iteration) -> Result<()> {
+        let agent = self.agent.as_mut().context("no agent was started")?;
+        let log = || std::fs::read(format!("{WORKTREE}/{}", iteration.progress_file)).unwrap_or_default();
+        let (log_before, gauge) = (log(), strain::Gauge::new());
+        let (voice, mut heard) = mpsc::channel(16);
+        let said = {
+            let mut turn = agent.turn(&iteration, Voice::new(voice));
+            loop {
+                tokio::select! {
+                    said = &mut turn => break said.map_err(|error| format!("{error:#}")),
+                    Some(report) = heard.recv() => self.link.sender.send(report).await?,
+                    order = self.link.receiver.next() => if matches!(order?, Order::Stop) {
+                        break Err("was stopped".into());
+                    }
+                }
+            }
+        };
+        agent.rest(said.is_ok());
+        while let Ok(report) = heard.try_recv() {
+            self.link.sender.send(report).await?;
+        }
+        let strain = gauge.strain();
+        let notes = progress::measure(&log_before, &log(), iteration.own_entry.as_deref());
+        let claimed = said.as_deref().is_ok_and(|said| crate::core::signal::read(said).is_some());
+        let (head, unmerged) = worktree::commit_all(claimed).await?;
+        let pack = worktree::pack(head, iteration.known).await?;
+        self.link.sender.send(Report::Checkpoint(Checkpoint { head, unmerged, notes, said, strain })).await?;
+        self.link.sender.send_data(tokio::fs::File::from_std(pack)).await
+    }
+
+    async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {
+        let (gauge, launcher) = (strain::Gauge::new(), self.launcher.apart());
+        let began = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs();
+        // The shell finds the program, and words its absence as people expect.
+        let mut shell = launcher.command("sh");
+        shell.args(["-c", "exec \"$@\"", "sh"]).args(command).current_dir(format!("{WORKTREE}/{folder}"));
+        let mut child = launcher.spawn(shell.stdin(Stdio::piped()))?;
+        let mut stdin = child.stdin.take();
+        let pipe = |stderr, from: Option<Box<dyn AsyncRead + Unpin + Send>>| {
+            let chunks = futures::stream::iter(from).flat_map(|from| ReaderStream::with_capacity(from, 64 << 10));
+            chunks.map(move |bytes| Report::Output { stderr, bytes: bytes.unwrap_or_default() })
+        };
+        let mut output = futures::stream::select(
+            pipe(false, child.stdout.take().map(|out| Box::new(out) as _)),
+            pipe(true, child.stderr.take().map(|err| Box::new(err) as _)),
+        );
+        let Link { sender, receiver, .. } = &mut self.link;
+        let feed = async {
+            loop {
+                match (receiver.next().await?, &mut stdin) {
+                    (Order::Stop, _) => launcher.kill_all(),
+                    (Order::Data(bytes), Some(pipe)) if !bytes.is_empty() => _ = pipe.write_all(&bytes).await,
+                    _ => stdin = None,
+                }
+            }
+        };
+        let finish = async {
+            let status = loop {
+                tokio::select! {
+                    status = child.wait() => break status?,
+                    Some(report) = output.next() => sender.send(report).await?,
+                }
+            };
+            // A server that the command left running keeps the pipes open, so take only what is there.
+            let deadline = tokio::time::Instant::now() + Duration::from_secs(5);
+            while let Ok(Some(report)) = tokio::time::timeout(Duration::from_millis(100), output.next()).await
+                && tokio::time::Instant::now() < deadline
+            {
+                sender.send(report).await?;
+            }
+            anyhow::Ok(status)
+        };
+        let status = tokio::select! { status = finish => status?, ended = feed => return ended };
+        tokio::spawn(output.for_each(|_| async {}));
+        Ok(Exit {
+            status: agent::process::code(status),
+            cpu_seconds: gauge.cpu_seconds(),
+            began,
+            strain: gauge.strain(),
+        })
+    }
+
+    async fn collect(&mut self, paths: &[String]) -> Result<()> {
+        let mut archive = tar::Builder::new(tempfile::tempfile()?);
+        archive.follow_symlinks(false);
+        for path in paths {
+            let source = std::path::Path::new(WORKTREE).join(path);
+            match source.symlink_metadata() {
+                Ok(found) if found.is_dir() => archive.append_dir_all(path, source)?,
+                Ok(_) => archive.append_path_with_name(source, path)?,
+                Err(_) => {}
+            }
+        }
+        let mut archive = tokio::fs::File::from_std(archive.into_inner()?);
+        archive.rewind().await?;
+        self.link.sender.send_data(archive).await
+    }
+
+    async fn receive(&mut self) -> Result<std::fs::File> {
+        let mut file = tokio::fs::File::from_std(worktree::scratch()?);
+        self.link.receiver.receive_data(&mut file, u64::MAX).await?;
+        file.rewind().await?;
+        Ok(file.into_std().await)
+    }
+}
