@@ -1,0 +1,203 @@
+//! The part of the REST API that GitHub and Gitea have in common.
+
+use anyhow::Result;
+use reqwest::Method;
+use secrecy::SecretString;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    Feedback, Proposal, Pull, PullState, digest,
+    http::{Http, escape, unless},
+    unix,
+};
+use crate::core::{issue::Number, text};
+
+const MARKER: &str = "<!-- atoll:";
+
+pub struct Forge {
+    pub http: Http,
+    /// The path of the repository in the API.
+    pub repo: String,
+}
+
+#[derive(Deserialize)]
+pub struct User {
+    pub login: String,
+}
+
+/// Both services call a deleted account a ghost.
+pub fn login(user: &Option<User>) -> &str {
+    user.as_ref().map_or("ghost", |user| &user.login)
+}
+
+#[derive(Deserialize)]
+pub struct Access {
+    permission: String,
+}
+
+impl Access {
+    pub fn may_write(&self) -> bool {
+        ["write", "admin", "owner"].contains(&self.permission.as_str())
+    }
+}
+
+/// A comment, a review, or a review's comment on a line.
+#[derive(Deserialize)]
+pub struct Remark {
+    pub id: u64,
+    pub user: Option<User>,
+    pub body: Option<String>,
+    pub path: Option<String>,
+}
+
+impl Remark {
+    /// None if it says nothing, or is Atoll's own.
+    pub fn feedback(&self, kind: &str, line: Option<u64>, asks_for_changes: bool) -> Option<Feedback> {
+        let body = unix(self.body.as_deref().unwrap_or_default().trim());
+        let what = match (&self.path, line) {
+            _ if is_ours(&body) || (body.is_empty() && !asks_for_changes) => return None,
+            (Some(path), Some(line)) => format!("on {path}:{line}"),
+            (Some(path), None) => format!("on {path}"),
+            (None, _) if asks_for_changes => "asks for changes".into(),
+            (None, _) => "comments".into(),
+        };
+        let text = format!("{} {what}:\n{body}", login(&self.user));
+        Some(Feedback { id: format!("{kind}-{}", self.id), text: text.trim_end_matches(":\n").into() })
+    }
+}
+
+/// A check that fails again on the same commit is not news.
+pub fn failed_check(head: &str, name: &str, details: [Option<&str>; 2]) -> Feedback {
+    let details: Vec<_> = details.into_iter().flatten().collect();
+    let text = format!("The required check \"{name}\" failed.\n{}", text::head(details.join("\n").trim(), 4000));
+    Feedback { id: format!("check-{head}-{name}"), text: text.trim_end().into() }
+}
+
+/// The marker must start a line: a person who quotes Atoll's comment copies it too.
+pub fn is_ours(comment: &str) -> bool {
+    comment.lines().any(|line| line.starts_with(MARKER))
+}
+
+#[derive(Deserialize)]
+pub struct PullRequest {
+    pub number: u64,
+    html_url: String,
+    state: String,
+    pub title: String,
+    pub body: Option<String>,
+    merged_at: Option<String>,
+    pub mergeable: Option<bool>,
+    #[serde(default)]
+    pub draft: bool,
+    pub merge_base: Option<String>,
+    pub head: End,
+    pub base: End,
+}
+
+#[derive(Deserialize)]
+pub struct End {
+    #[serde(rename = "ref")]
+    pub branch: String,
+    pub sha: String,
+    pub repo_id: Option<i64>,
+}
+
+impl PullRequest {
+    pub fn is_open(&self) -> bool {
+        self.state == "open"
+    }
+
+    pub fn into_pull(self, conflicted: bool, feedback: Vec<Feedback>) -> Pull {
+        let state = match self.merged_at {
+            Some(_) => PullState::Merged,
+            None if self.is_open() => PullState::Open,
+            None => PullState::Closed,
+        };
+        Pull { number: self.number, url: self.html_url, head: self.head.sha, state, conflicted, feedback }
+    }
+}
+
+#[derive(Default, Deserialize)]
+pub struct Branch {
+    pub protected: bool,
+    /// This and the next are Gitea's.
+    #[serde(default)]
+    pub enable_status_check: bool,
+    pub status_check_contexts: Option<Vec<String>>,
+}
+
+impl Forge {
+    pub fn new(http: Http, prefix: &str) -> Self {
+        Self { repo: format!("{prefix}/repos/{}", http.location.repo), http }
+    }
+
+    pub async fn comments(&self, number: u64) -> Result<Vec<Remark>> {
+        self.http.pages(&format!("{}/issues/{number}/comments?per_page=100", self.repo)).await
+    }
+
+    pub async fn comment(&self, me: &str, issue: Number, id: &str, text: &str) -> Result<()> {
+        let marker = format!("{MARKER}{} -->", digest(id));
+        // Anyone can copy a marker, so it counts only in this account's comments.
+        let is_it = |comment: &Remark| {
+            login(&comment.user).eq_ignore_ascii_case(me) && comment.body.as_ref().is_some_and(|b| b.contains(&marker))
+        };
+        let step = || async {
+            if !self.comments(issue.0).await?.iter().any(is_it) {
+                // The marker goes first, where no unclosed code block can make it show.
+                let body = json!({ "body": format!("{marker}\n\n{}", fit(text)) });
+                self.http
+                    .write(Method::POST, &format!("{}/issues/{}/comments", self.repo, issue.0), Some(body))
+                    .await?;
+            }
+            Ok(())
+        };
+        self.http.settle(step).await
+    }
+
+    pub async fn close(&self, issue: Number) -> Result<()> {
+        let path = format!("{}/issues/{}", self.repo, issue.0);
+        self.http.write(Method::PATCH, &path, Some(json!({ "state": "closed" }))).await.map(drop)
+    }
+
+    pub async fn branch(&self, name: &str) -> Result<Branch> {
+        let path = format!("{}/branches/{}", self.repo, escape(name).replace("%2F", "/"));
+        match unless(&[404], self.http.get(&path).await)? {
+            Some(branch) => Ok(branch),
+            // A repository that the token cannot see gives the same answer as a missing branch.
+            None => self.http.read(&self.repo, None).await.map(|_| Branch::default()),
+        }
+    }
+
+    /// Updates `open`, or else opens a pull request. Returns its number.
+    pub async fn propose(&self, open: Option<PullRequest>, proposal: &Proposal) -> Result<u64> {
+        let (title, body) = (text::head(&proposal.title, 250), fit(&proposal.body));
+        let mut fields = json!({ "title": title, "body": body });
+        if open.as_ref().is_none_or(|open| open.base.branch != proposal.base) {
+            fields["base"] = json!(proposal.base);
+        }
+        let Some(open) = open else {
+            fields["head"] = json!(proposal.head);
+            let reply = self.http.write(Method::POST, &format!("{}/pulls", self.repo), Some(fields)).await?;
+            return Ok(reply.json::<PullRequest>()?.number);
+        };
+        if open.title != title || open.body.unwrap_or_default() != body || open.base.branch != proposal.base {
+            self.http.write(Method::PATCH, &format!("{}/pulls/{}", self.repo, open.number), Some(fields)).await?;
+        }
+        Ok(open.number)
+    }
+
+    pub async fn pull(&self, number: u64) -> Result<PullRequest> {
+        self.http.get(&format!("{}/pulls/{number}", self.repo)).await
+    }
+
+    /// Both services take a token as the password, and ignore the name.
+    pub fn git_credential(&self) -> (String, SecretString) {
+        ("x-access-token".into(), self.http.token.clone())
+    }
+}
+
+/// GitHub refuses more than 65,536 characters.
+fn fit(text: &str) -> std::borrow::Cow<'_, str> {
+    text::head(text, 65_000)
+}

@@ -1,0 +1,58 @@
+//! The open issues as last read, so that a poll asks only for what changed.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::core::issue::{Issue, Number, State};
+
+/// Some changes leave an issue's time stamp alone: its deletion, or its author's loss of access.
+const READ_ALL_EVERY: Duration = Duration::from_mins(15);
+/// A change is stamped a moment before it shows.
+const OVERLAP: SignedDuration = SignedDuration::from_secs(10);
+
+#[derive(Default)]
+pub struct Mirror {
+    read_all: Option<Instant>,
+    since: Option<Timestamp>,
+    open: BTreeMap<Number, Issue>,
+    /// The issues that someone's open pull request would close.
+    pub claimed: HashSet<Number>,
+}
+
+impl Mirror {
+    /// From when to ask for changed issues, closed ones too. None: ask for all that are open.
+    pub fn since(&self) -> Option<Timestamp> {
+        self.since.filter(|_| self.read_all.is_some_and(|at| at.elapsed() < READ_ALL_EVERY))
+    }
+
+    /// Takes in the answer for `since`, from a reading that began at `began` on the server's clock.
+    pub fn update(&mut self, since: Option<Timestamp>, began: Timestamp, changed: Vec<Issue>) {
+        if since.is_none() {
+            self.open.clear();
+            self.read_all = Some(Instant::now());
+        }
+        self.open.extend(changed.into_iter().map(|issue| (issue.number, issue)));
+        self.open.retain(|_, issue| issue.state == State::Open);
+        self.since = began.checked_sub(OVERLAP).ok();
+    }
+
+    pub fn issues(&self) -> Vec<Issue> {
+        let open = |numbers: &[Number]| numbers.iter().copied().filter(|n| self.open.contains_key(n)).collect();
+        let current = |issue: &Issue| Issue {
+            blocked_by: open(&issue.blocked_by),
+            sub_issues: open(&issue.sub_issues),
+            has_pull_request: self.claimed.contains(&issue.number),
+            ..issue.clone()
+        };
+        self.open.values().map(current).collect()
+    }
+}
+
+/// All that the mirror needs to know of an issue that is no longer open.
+pub fn closed(number: Number) -> Issue {
+    Issue { number, state: State::Closed, ..Issue::default() }
+}
