@@ -42,6 +42,11 @@ pub struct Gitea {
 }
 
 #[derive(Deserialize)]
+struct Repository {
+    created_at: Timestamp,
+}
+
+#[derive(Deserialize)]
 struct Entry {
     number: Number,
     title: String,
@@ -49,11 +54,9 @@ struct Entry {
     html_url: String,
     state: String,
     user: Option<User>,
-    /// Set on what was migrated from another service, where `user` is whoever ran the migration.
-    #[serde(default)]
-    original_author: String,
     labels: Option<Vec<Label>>,
     assignees: Option<Vec<User>>,
+    created_at: Timestamp,
     updated_at: Timestamp,
     pull_request: Option<Value>,
     repository: Value,
@@ -100,16 +103,15 @@ impl Gitea {
     }
 
     /// A list that has no `Link` header. A short page is not the last: some are filtered after they are cut.
-    async fn numbered<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
-        let Forge { http, repo } = &self.forge;
+    async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
         let mut items = Vec::new();
         for page in 1..MOST_PAGES {
-            match http.get::<Option<Vec<T>>>(&format!("{repo}/{path}?limit=50&page={page}")).await? {
+            match self.forge.http.get::<Option<Vec<T>>>(&format!("{path}?limit=50&page={page}")).await? {
                 Some(page) if !page.is_empty() => items.extend(page),
                 _ => return Ok(items),
             }
         }
-        bail!("the list of {path} in {} does not end", http.location)
+        bail!("the list at {path} does not end")
     }
 
     async fn may_write(&self, writers: &Writers, user: &Option<User>) -> Result<bool> {
@@ -119,49 +121,61 @@ impl Gitea {
             return Ok(*known);
         }
         let path = format!("{}/collaborators/{}/permission", self.forge.repo, escape(login));
-        let may = match unless(&[403], unless(&[404], self.forge.http.get::<Access>(&path).await))? {
-            Some(access) => access.is_some_and(|access| access.may_write()),
-            // Only the repository's administrators may ask about other people.
-            None => writers.listed.get_or_try_init(|| self.listed_writers()).await?.iter().any(|u| u.login == *login),
-        };
+        // Only the repository's administrators may ask about other people, and the answer leaves out
+        // teams whose access is set for each part of the repository.
+        let access = unless(&[403, 404], self.forge.http.get::<Access>(&path).await)?;
+        let may = access.is_some_and(|access| access.may_write())
+            || writers.listed.get_or_try_init(|| self.listed_writers()).await?.iter().any(|it| it.login == *login);
         asked.insert(login.clone(), may);
         Ok(may)
     }
 
-    /// Those who can be assigned are those who can write, unless a team has less than write access.
+    /// As many of the writers as this account may learn of.
     async fn listed_writers(&self) -> Result<Vec<User>> {
         let Forge { http, repo } = &self.forge;
+        // A person's repository has no teams, and says so with 405.
+        let teams = unless(&[403], unless(&[405], http.pages::<Value>(&format!("{repo}/teams")).await))?;
+        let Some(teams) = teams.map(Option::unwrap_or_default) else { return Ok(Vec::new()) };
         let writes =
             |team: &Value| matches!(team["units_map"]["repo.code"].as_str(), Some("write" | "admin" | "owner"));
-        // A person's repository has no teams, and says so with 405.
-        match unless(&[403], unless(&[405], http.pages::<Value>(&format!("{repo}/teams")).await))? {
-            Some(teams) if teams.iter().flatten().all(writes) => http.pages(&format!("{repo}/assignees")).await,
-            _ => Ok(Vec::new()),
+        // Those who can be assigned are those who can write, unless a team has less than write access.
+        if teams.iter().all(writes) {
+            return http.pages(&format!("{repo}/assignees")).await;
         }
+        let mut members = Vec::new();
+        for team in teams.iter().filter(|team| writes(team)) {
+            let listed = self.list(&format!("/teams/{}/members", team["id"])).await;
+            members.extend(unless(&[403, 404], listed)?.unwrap_or_default());
+        }
+        Ok(members)
     }
 
-    async fn issue(&self, writers: &Writers, entry: Entry) -> Result<Issue> {
+    /// What is older than the repository was migrated, and is credited to whoever ran the migration.
+    async fn vet(&self, writers: &Writers, user: &Option<User>, migrated: bool) -> Result<Author> {
+        Ok(match migrated {
+            true => Author { login: "(migrated)".into(), trusted: false },
+            false => Author { login: login(user).into(), trusted: self.may_write(writers, user).await? },
+        })
+    }
+
+    async fn issue(&self, writers: &Writers, founded: Timestamp, entry: Entry) -> Result<Issue> {
         if entry.state != "open" {
             return Ok(mirror::closed(entry.number));
         }
-        let path = format!("issues/{}", entry.number.0);
-        let timeline: Vec<Event> = self.numbered(&format!("{path}/timeline")).await?;
+        let path = format!("{}/issues/{}", self.forge.repo, entry.number.0);
+        let timeline: Vec<Event> = self.list(&format!("{path}/timeline")).await?;
         let mut comments = Vec::new();
         for event in timeline.iter().filter(|event| event.kind == "comment" && !forge::is_ours(&event.body)) {
-            let author =
-                Author { login: login(&event.user).into(), trusted: self.may_write(writers, &event.user).await? };
+            let author = self.vet(writers, &event.user, event.created_at < founded).await?;
             comments.push(Comment { author: Some(author), body: unix(&event.body) });
         }
         let mut blockers: Vec<Entry> = Vec::new();
         if timeline.iter().any(|event| event.kind == "add_dependency") {
             // Not found, if dependencies have since been turned off.
-            blockers = unless(&[404], self.numbered(&format!("{path}/dependencies")).await)?.unwrap_or_default();
+            blockers = unless(&[404], self.list(&format!("{path}/dependencies")).await)?.unwrap_or_default();
         }
         blockers.retain(|blocker| blocker.repository["id"] == entry.repository["id"]);
-        let author = match entry.original_author.as_str() {
-            "" => Author { login: login(&entry.user).into(), trusted: self.may_write(writers, &entry.user).await? },
-            elsewhere => Author { login: format!("{elsewhere} (migrated)"), trusted: false },
-        };
+        let author = self.vet(writers, &entry.user, entry.created_at < founded).await?;
         let me = self.me().await?;
         Ok(Issue {
             admitted: self.is_admitted(writers, &entry, &timeline, author.trusted).await?,
@@ -245,7 +259,7 @@ impl Gitea {
         }
         let Forge { http, repo } = &self.forge;
         let mut found = Vec::new();
-        for review in self.numbered::<Review>(&format!("pulls/{number}/reviews")).await? {
+        for review in self.list::<Review>(&format!("{repo}/pulls/{number}/reviews")).await? {
             if review.dismissed || review.state == "PENDING" {
                 continue;
             }
@@ -287,7 +301,8 @@ impl Gitea {
         let patterns = base.status_check_contexts.unwrap_or_default();
         let fits = |pattern: &str, name: &str| Glob::new(pattern).is_ok_and(|it| it.compile_matcher().is_match(name));
         let required = |name: &str| patterns.is_empty() || patterns.iter().any(|it| it == name || fits(it, name));
-        let mut statuses: Vec<Status> = self.numbered(&format!("commits/{}/statuses", pull.head.sha)).await?;
+        let mut statuses: Vec<Status> =
+            self.list(&format!("{}/commits/{}/statuses", self.forge.repo, pull.head.sha)).await?;
         statuses.sort_by_key(|status| status.id);
         let latest: BTreeMap<_, _> = statuses.iter().map(|status| (&status.context, status)).collect();
         let failed =
@@ -310,7 +325,8 @@ impl Tracker for Gitea {
     async fn issues(&self) -> Result<Vec<Issue>> {
         let Forge { http, repo } = &self.forge;
         let mut mirror = self.mirror.lock().await;
-        let began = http.read(repo, None).await?.date();
+        let reply = http.read(repo, None).await?;
+        let (began, founded) = (reply.date(), reply.json::<Repository>()?.created_at);
         let since = mirror.since();
         // Pull requests are among the changes, so that an empty answer means that nothing at all happened.
         let filter = since.map_or("state=open&type=issues".into(), |since| format!("state=all&since={since}"));
@@ -320,7 +336,7 @@ impl Tracker for Gitea {
         }
         let writers = Writers::default();
         let issues = entries.into_iter().filter(|entry| entry.pull_request.is_none());
-        let reads: Vec<_> = issues.map(|entry| self.issue(&writers, entry)).collect();
+        let reads: Vec<_> = issues.map(|entry| self.issue(&writers, founded, entry)).collect();
         mirror.update(since, began, stream::iter(reads).buffered(4).try_collect().await?);
         Ok(mirror.issues())
     }
@@ -342,7 +358,7 @@ impl Tracker for Gitea {
                 Some(label) if !on => http.write(Method::DELETE, &format!("{path}/{}", label.id), None).await.map(drop),
                 None if on => {
                     let new = Some(json!({ "name": label, "color": "#1f9e9e" }));
-                    let label = match find(self.numbered("labels").await?) {
+                    let label = match find(self.list(&format!("{repo}/labels")).await?) {
                         Some(label) => label,
                         None => http.write(Method::POST, &format!("{repo}/labels"), new).await?.json()?,
                     };
