@@ -1,0 +1,12 @@
+//! Servers and other helpers that the tests share.
+
+pub mod fake_azure;
+pub mod fake_github;
+pub mod gitea;
+pub mod stage;
+
+/// What `main` does for the binary: reqwest builds no client without it.
+#[expect(deprecated, reason = "ring has no post-quantum algorithms, and loopback needs none")]
+pub fn set_up_tls() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
