@@ -13,6 +13,7 @@ pub mod git;
 pub mod link;
 pub mod sandbox;
 pub mod store;
+pub mod tracker;
 pub mod ui;
 #[cfg(target_os = "linux")]
 pub mod worker;

@@ -94,20 +94,27 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
         say(format!("Trying `{setup}` in a sandbox."));
         let ran = exec::try_out(project, &setup, &Audience::on_stderr().events).await?;
         let hosts = text::list(&ran.refused);
-        let Some(failure) = ran.failure else { return Ok(say("It works.")) };
-        if ran.refused.is_empty() {
-            return Ok(say(format!(
-                "{}\nIt {failure}. Mend `setup` or `image` in atoll.toml.",
-                text::tail(ran.output.trim_end(), 2000)
-            )));
-        } else if !yes && !terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) {
-            return Ok(say(format!(
+        match ran.failure {
+            None => say("It works."),
+            Some(failure) if ran.refused.is_empty() => {
+                say(format!(
+                    "{}\nIt {failure}. Mend `setup` or `image` in atoll.toml.",
+                    text::tail(ran.output.trim_end(), 2000)
+                ));
+            }
+            Some(_)
+                if yes || terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) =>
+            {
+                say(format!("Allowed {hosts}."));
+                project.config.sandbox.allow_hosts.extend(ran.refused);
+                continue;
+            }
+            Some(_) => say(format!(
                 "{}\n`atoll init --yes` allows all that `setup` asks for.",
                 crate::gateway::advice(&ran.refused)
-            )));
+            )),
         }
-        say(format!("Allowed {hosts}."));
-        project.config.sandbox.allow_hosts.extend(ran.refused);
+        break;
     }
     Ok(())
 }

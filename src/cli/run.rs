@@ -10,7 +10,11 @@ use super::{
 };
 use crate::{
     coordinator::{self, Halt, Lifetime, Project},
-    core::{config, schedule::Stage, text},
+    core::{
+        config::{self, TrackerKind},
+        schedule::Stage,
+        text,
+    },
     store::transcripts::Transcripts,
     ui::report,
 };
@@ -20,6 +24,11 @@ pub async fn run(args: Run) -> Result<Exit> {
         return init::init(args.settings, false).await.map(|()| Exit::DONE);
     }
     let mut project = project(args.settings.clone()).await?;
+    if args.refresh_issues || args.refresh_issues_azdo {
+        project.config.tracker.kind =
+            args.refresh_issues_azdo.then_some(TrackerKind::Azure).or(project.config.tracker.kind);
+        return project.refresh_issues().await.map(terminal::say).map(|()| Exit::DONE);
+    }
     if args.list_models {
         return project.models().await.map(|models| terminal::say(models.join("\n"))).map(|()| Exit::DONE);
     }

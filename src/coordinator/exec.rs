@@ -130,7 +130,7 @@ async fn run(
         };
         written.unwrap_or_else(|_| stop.cancel());
     };
-    let (exit, breach) = match sandbox.attend(order, tokio::io::stdin(), &watch, |report| show(report)).await? {
+    let (exit, breach) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await? {
         (Report::Exited(exit), breach) => (exit, breach),
         (other, _) => return Err(other.unexpected()),
     };

@@ -130,7 +130,10 @@ impl Coordinator {
         let lane = free_lane(self.checks.values().filter(|check| check.is_running()).map(|check| check.lane));
         self.cx.events.emit(None, What::CheckStarted { commit, issues: issues.clone(), lane });
         let check = check::check(self.cx.clone(), commit, second_chance);
-        let task = self.chores.spawn(reporting(check, move |c, checked| Ok(c.checked(id, checked))));
+        let task = self.chores.spawn(reporting(check, move |c, checked| {
+            c.checked(id, checked);
+            Ok(())
+        }));
         self.checks.insert(id, Check { issues, commit, lane, began: Instant::now(), task, failure: None });
     }
 
@@ -177,7 +180,10 @@ impl Coordinator {
         // The repair does not wait for this. It only finds out whether the suite is flaky.
         if self.tally.wants_second_opinion() {
             self.chores.spawn(reporting(check::check(self.cx.clone(), commit, false), move |c, again| {
-                Ok(again.ran.failure.map_or_else(|| c.flaked(&ran), drop))
+                if again.ran.failure.is_none() {
+                    c.flaked(&ran);
+                }
+                Ok(())
             }));
         }
         Ok(())
@@ -265,7 +271,10 @@ impl Coordinator {
             let tracked = store.with(move |objects| Ok(progress::read(&objects.read(tip, &path)?)));
             if is_tracked { tracked.await } else { Ok(project.log()) }
         };
-        self.duty(read, |c, log| Ok(c.log = log));
+        self.duty(read, |c, log| {
+            c.log = log;
+            Ok(())
+        });
     }
 
     /// Brings the records up to what git says has landed. It is safe to repeat after a crash.

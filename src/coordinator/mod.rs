@@ -20,6 +20,7 @@ pub mod supply;
 mod tally;
 mod target;
 mod tools;
+mod tracking;
 mod watch;
 mod working;
 
@@ -42,6 +43,7 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
+pub use tracking::login;
 
 use crate::{
     core::{

@@ -21,7 +21,7 @@ use crate::{
 
 impl Project {
     pub async fn upstream(&self) -> Result<Option<Upstream>> {
-        Upstream::resolve(&self.config, async |_| None).await
+        Upstream::resolve(&self.config, crate::tracker::github_token).await
     }
 
     pub async fn models(&self) -> Result<Vec<String>> {

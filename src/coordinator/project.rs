@@ -34,6 +34,8 @@ pub struct Project {
     /// From the top of the repository, as git names it.
     pub progress_file: String,
     pub scope: Scope,
+    /// The backlog is the tracker's, kept up to date, and not a file of the user's.
+    pub follows_tracker: bool,
     /// The issues that the user named. If there are none, the settings choose.
     pub named: Vec<Number>,
 }
@@ -75,6 +77,7 @@ impl Project {
             prompt_file: "prompt.md".into(),
             progress_file: "progress.txt".into(),
             scope,
+            follows_tracker: false,
             named: Vec::new(),
         }
     }

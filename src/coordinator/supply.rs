@@ -55,6 +55,7 @@ pub struct Supply {
 struct State {
     image: Image,
     contents: Contents,
+    tip: Commit,
     /// None while a refresh runs.
     next_refresh: Option<Instant>,
 }
@@ -100,7 +101,8 @@ impl Supply {
         tip: Commit,
         events: &Events,
     ) -> Result<Arc<Self>> {
-        let state = State { image: base.clone(), contents: Contents::default(), next_refresh: Some(Instant::now()) };
+        let state =
+            State { image: base.clone(), contents: Contents::default(), tip, next_refresh: Some(Instant::now()) };
         let supply = Self {
             starting: Semaphore::new(backend.machine().cpus + 1),
             network: Arc::new(Network::new(&project.config)?),
@@ -111,9 +113,9 @@ impl Supply {
             backend,
             base,
         };
-        if supply.config().setup.is_some()
-            || store.with(move |objects| objects.changes(None, tip)).await?.len() >= WORTH_A_SNAPSHOT
-        {
+        let is_large =
+            async || anyhow::Ok(store.with(move |objects| objects.changes(None, tip)).await?.len() >= WORTH_A_SNAPSHOT);
+        if supply.backend.has_snapshots() && (supply.config().setup.is_some() || is_large().await?) {
             for (image, note) in supply.backend.snapshots(&supply.key()).await? {
                 let Ok(contents) = serde_json::from_str::<Contents>(&note) else { continue };
                 // One made on another branch, or on a commit that was taken back, is not to be trusted.
@@ -171,15 +173,7 @@ impl Supply {
             (image, contents) = (self.base.clone(), Contents::default());
         }
         let mut sandbox = self.start(&image, contents, false).await?;
-        self.check_out(&mut sandbox, &Work::at(tip), "atoll/base").await?;
-        if let Some(Ran { failure: Some(failure), output, .. }) =
-            self.set_up(&mut sandbox, tip, &CancellationToken::new()).await?
-        {
-            return Err(mistake(
-                format!("`setup` {failure}:\n{}", text::tail(&output, 4000)),
-                "mend `setup`, `image` or `allow_hosts` in atoll.toml",
-            ));
-        }
+        self.lay_base(&mut sandbox, tip).await?;
         sandbox.order(Order::Settle, None).await?;
         sandbox.contents.generation += 1;
         let image = sandbox.container.freeze(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
@@ -190,8 +184,20 @@ impl Supply {
         Ok(())
     }
 
+    async fn lay_base(&self, sandbox: &mut Sandbox, tip: Commit) -> Result<()> {
+        self.check_out(sandbox, &Work::at(tip), "atoll/base").await?;
+        match self.set_up(sandbox, tip, &CancellationToken::new()).await? {
+            Some(Ran { failure: Some(failure), output, .. }) => {
+                let hint = "mend `setup`, `image` or `allow_hosts` in atoll.toml";
+                Err(mistake(format!("`setup` {failure}:\n{}", text::tail(&output, 4000)), hint))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Brings the snapshot up to `tip`, if that is due, so that builds in it stay incremental.
     pub async fn refresh(&self, tip: Commit) {
+        self.state().tip = tip;
         let mut contents = self.state().contents.clone();
         let Some(run) = contents.setup.as_mut().filter(|run| run.commit != tip) else { return };
         // New dependencies cannot wait. Copied code changes with every commit, and can.
@@ -212,9 +218,12 @@ impl Supply {
         loop {
             let attempt = async {
                 let turn = self.starting.acquire().await?;
-                let State { image, contents, .. } = self.state().clone();
+                let State { image, contents, tip, .. } = self.state().clone();
                 let mut sandbox = self.start(&image, contents, true).await?;
                 drop(turn);
+                if !self.backend.has_snapshots() {
+                    self.lay_base(&mut sandbox, tip).await?;
+                }
                 if let Some(agent) = agent {
                     sandbox.order(Order::StartAgent(agent.clone()), None).await.context("the agent")?;
                 }

@@ -2,6 +2,7 @@
 //! what follows from each.
 
 use anyhow::{Result, anyhow, ensure};
+use futures::FutureExt;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -95,7 +96,7 @@ impl Coordinator {
             .insert(number, Seat { stop: stop.clone(), lane, iteration_began: Instant::now(), is_stale: false });
         self.cx.events.emit(number, What::Started { title, lane });
         let session = Session { cx: self.cx.clone(), number, key: key.clone(), stop }.run(self.cx.workers.take());
-        self.duty(async { Ok(session.await) }, move |c, ended| c.end_session(number, &key, ended));
+        self.duty(session.map(Ok), move |c, ended| c.end_session(number, &key, ended));
         Ok(())
     }
 
@@ -234,7 +235,7 @@ impl Coordinator {
     /// Puts an issue's work on its branch in the user's repository.
     fn hand_over(&mut self, key: &Key) {
         let offer = self.offer(key);
-        self.duty(async { Ok(offer.await) }, |_, ()| Ok(()));
+        self.duty(offer.map(Ok), |_, ()| Ok(()));
     }
 
     fn offer(&self, key: &Key) -> impl Future<Output = ()> + use<> {

@@ -31,6 +31,8 @@ pub struct Config {
     pub registries: BTreeMap<String, Registry>,
     pub services: BTreeMap<String, Service>,
     pub limits: Limits,
+    pub kubernetes: Kubernetes,
+    pub serve: Serve,
 }
 
 impl Config {
@@ -238,6 +240,28 @@ impl Default for Sandbox {
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     Docker,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kubernetes {
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    pub runtime_class: Option<String>,
+    pub node_selector: BTreeMap<String, String>,
+    /// As a pod's spec has them.
+    pub tolerations: Vec<toml::Table>,
+    pub pull_secrets: Vec<String>,
+    /// What each sandbox reserves. `[sandbox]` has its limits.
+    pub cpu_request: Option<f64>,
+    pub memory_request: Option<Size>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Serve {
+    /// The variable that holds a webhook's address, which is a secret of its own.
+    pub webhook_env: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -14,5 +14,5 @@ pub mod trees;
 pub use merge::{Merged, Squash};
 pub use objects::{Identity, Objects, Parcel, Store};
 pub use program::Git;
-pub use remote::Remote;
+pub use remote::{Login, Remote};
 pub use repository::Repository;

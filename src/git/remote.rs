@@ -14,13 +14,20 @@ const TIMEOUT: Duration = Duration::from_mins(10);
 pub struct Remote {
     pub repository: Repository,
     pub name: String,
-    /// The tracker's address, user name and token, for when git has no credential of its own.
-    pub login: Option<(String, String, SecretString)>,
+    pub login: Option<Login>,
+}
+
+/// A tracker's token, for when git has no credential of its own for that address.
+#[derive(Clone)]
+pub struct Login {
+    pub url: String,
+    pub user: String,
+    pub token: SecretString,
 }
 
 impl Remote {
-    pub fn with_login(git: Git, login: Option<&(String, String, SecretString)>) -> Git {
-        let Some((url, user, token)) = login else { return git };
+    pub fn with_login(git: Git, login: Option<&Login>) -> Git {
+        let Some(Login { url, user, token }) = login else { return git };
         let helper = r#"!f() { printf 'username=%s\npassword=%s\n' "$ATOLL_GIT_USER" "$ATOLL_GIT_TOKEN"; }; f"#;
         let git = git.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", format!("credential.{url}.helper"));
         git.env("GIT_CONFIG_VALUE_0", helper).env("ATOLL_GIT_USER", user).env("ATOLL_GIT_TOKEN", token.expose_secret())

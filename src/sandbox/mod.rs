@@ -48,6 +48,9 @@ pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
 pub trait Backend: Send + Sync {
     fn machine(&self) -> Machine;
 
+    /// If not, [`Container::freeze`] is never called, and each sandbox runs `setup` while it waits to be used.
+    fn has_snapshots(&self) -> bool;
+
     async fn is_reachable(&self) -> bool;
 
     /// The user's image with the worker in it, and the agent's runtime if `with_agent`.

@@ -192,6 +192,10 @@ impl Backend for Daemon {
         self.machine
     }
 
+    fn has_snapshots(&self) -> bool {
+        true
+    }
+
     async fn is_reachable(&self) -> bool {
         self.docker.ping().await.is_ok()
     }

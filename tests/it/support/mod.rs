@@ -2,7 +2,9 @@
 
 pub mod fake_azure;
 pub mod fake_github;
+pub mod gate;
 pub mod gitea;
+pub mod repo;
 pub mod stage;
 
 /// What `main` does for the binary: reqwest builds no client without it.

@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Installing the programs that the tests and the linters need. They go in one folder, outside the checkout.
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/atoll-tests
+mkdir -p "$tools"
+export PATH=$PATH:$tools/bin
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+apt_install() {
+    dpkg -s "$@" >/dev/null 2>&1 && return
+    # A source that has nothing to do with these may be down.
+    as_root apt-get update -qq || true
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+}
+
+# Puts one program from conda-forge on the PATH.
+conda_install() {
+    [ -e "$tools/bin/$1" ] && return
+    micromamba create -q -y -p "$tools/conda/$1" -c conda-forge "$1" >/dev/null
+    mkdir -p "$tools/bin"
+    ln -sf "$tools/conda/$1/bin/$1" "$tools/bin/$1"
+}
