@@ -50,6 +50,15 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
             project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
         }
     }
+    if settings.deliver.is_none() && is_protected(&project).await.unwrap_or(false) {
+        let question = "The branch is protected, so work cannot be pushed to it. Open a pull request for each issue?";
+        match terminal::confirm(question) {
+            true => project.config.deliver.mode = Mode::PullRequest,
+            false => {
+                say("The branch is protected. To deliver by pull request, set mode = \"pull-request\" under [deliver].")
+            }
+        }
+    }
     let tried = try_setup(&mut project, yes).await;
     create(&project, config::FILE, &settings_file(&project.config))?;
     super::exec::approve(&project)?;
@@ -71,6 +80,11 @@ fn create(project: &Project, name: &str, content: &str) -> Result<()> {
         Err(error) => anyhow::bail!("cannot write {name}: {error}"),
     }
     Ok(())
+}
+
+async fn is_protected(project: &Project) -> Result<bool> {
+    let ask = async { project.tracker().await?.is_protected(&project.target().await?).await };
+    tokio::time::timeout(std::time::Duration::from_secs(10), ask).await?
 }
 
 fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {

@@ -68,7 +68,7 @@ pub async fn build(cx: Arc<Context>, base: Commit, tip: Commit, submissions: Vec
             Finding::Undecided => candidate.built.deferred.push(number),
             Finding::Faulty(fault) => candidate.faults.push((number, fault)),
             Finding::Fit { tree, message } => {
-                let commit = commit(&cx, tree, proposed.into_iter().chain([onto]).collect(), message).await?;
+                let commit = commit(&cx, tree, proposed, onto, message).await?;
                 candidate.built.taken.push(number);
                 candidate.commits.push((number, commit));
                 last = Some((commit, tree));
@@ -78,14 +78,40 @@ pub async fn build(cx: Arc<Context>, base: Commit, tip: Commit, submissions: Vec
     candidate.built.commit = match last {
         // The check runs only on the last, so the others must stay off the first-parent line.
         Some((last, tree)) if candidate.commits.len() > 1 => {
-            Some(commit(&cx, tree, vec![base, last], message::for_batch(&candidate.built.taken)).await?)
+            Some(write(&cx, tree, vec![base, last], message::for_batch(&candidate.built.taken)).await?)
         }
         last => last.map(|(commit, _)| commit),
     };
     Ok(candidate)
 }
 
-pub async fn commit(cx: &Context, tree: Oid, parents: Vec<Commit>, message: String) -> Result<Commit> {
+/// A commit on `onto`. If a pull request's branch stands at `proposed`, it follows that too.
+pub async fn commit(
+    cx: &Context,
+    tree: Oid,
+    proposed: Option<Commit>,
+    onto: Commit,
+    message: String,
+) -> Result<Commit> {
+    let parents = match proposed {
+        None => vec![onto],
+        Some(proposed) => {
+            cx.supply
+                .store
+                .with(move |objects| {
+                    Ok(match () {
+                        () if objects.is_ancestor(proposed, onto) => vec![onto],
+                        () if objects.is_ancestor(onto, proposed) => vec![proposed],
+                        () => vec![proposed, onto],
+                    })
+                })
+                .await?
+        }
+    };
+    write(cx, tree, parents, message).await
+}
+
+async fn write(cx: &Context, tree: Oid, parents: Vec<Commit>, message: String) -> Result<Commit> {
     let (repository, store) = (&cx.project().repository, &cx.supply.store);
     if repository.signs() {
         return repository.commit_tree(&store.objects_dir(), &tree.to_string(), &parents, &message, true).await;

@@ -17,11 +17,12 @@ use super::{
 use crate::{
     core::{
         commit::Commit,
+        config::Mode,
         event::{Verdict, What},
         issue::{Key, Number},
         progress,
         queue::{Action, Id},
-        record::{Landed, Setback},
+        record::{Landed, Setback, Work},
         status::{Landing, holding_branch},
         text,
     },
@@ -74,12 +75,16 @@ impl Coordinator {
             }
             Action::Check { id, commit, issues } => self.start_check(id, commit, issues),
             Action::Cancel(id) => self.cancel_check(id),
-            Action::Land { from, to, issues } => self.target.send(Errand::Land { from, to, issues })?,
+            Action::Land { from, to, issues } => self.send_errand(Errand::Land { from, to, issues })?,
             Action::Blame { id, issue } => self.blame(id, issue)?,
-            Action::Propose { issue, commit } => self.propose(issue, commit)?,
+            Action::Propose { issue, base, commit } => self.propose(issue, Work { head: commit, ..Work::at(base) })?,
             Action::TipIsRed(id) => self.tip_is_red(id),
         }
         Ok(())
+    }
+
+    pub(super) fn send_errand(&self, errand: Errand) -> Result<()> {
+        self.target.send(errand).map_err(|_| anyhow!("the target is no longer watched"))
     }
 
     fn submission(&self, number: Number) -> Result<Submission> {
@@ -286,16 +291,18 @@ impl Coordinator {
         });
         let mut unrecorded: Vec<_> = unrecorded.collect();
         unrecorded.sort_by_key(|(_, landing)| landing.at);
-        unrecorded.into_iter().try_for_each(|(key, landing)| self.record_landing(&key, landing.commit, false))
+        unrecorded.into_iter().try_for_each(|(key, landing)| self.record_landing(&key, landing.commit))
     }
 
-    pub(super) fn record_landing(&mut self, key: &Key, commit: Commit, by_pull_request: bool) -> Result<()> {
+    pub(super) fn record_landing(&mut self, key: &Key, commit: Commit) -> Result<()> {
         let project = self.cx.project();
+        let by_pull_request = project.config.deliver.mode == Mode::PullRequest;
+        let unlogged = by_pull_request && self.is_log_tracked;
         let log_length =
             (!self.is_log_tracked).then(|| project.path(&project.progress_file).metadata().map_or(0, |log| log.len()));
         let (target, at) = (self.facts.target.clone(), jiff::Timestamp::now());
         self.update(key, |record| {
-            record.land(Landed { target, commit, at, log_length, loose_ends: true, by_pull_request })
+            record.land(Landed { target, commit, at, log_length, unlogged, loose_ends: true, by_pull_request })
         })?;
         self.tie_up(key)
     }
@@ -315,6 +322,7 @@ impl Coordinator {
             std::fs::File::options().create(true).append(true).open(path)?.write_all(rest)?;
             self.update(key, |record| record.landed.iter_mut().for_each(|landed| landed.log_length = None))?;
         }
+        self.tell_tracker(key);
         let (cx, key) = (self.cx.clone(), key.clone());
         let tidy = async move {
             Handover::new(&cx.project().repository, &cx.supply.store, record.number, &key).retire().await?;
@@ -324,10 +332,6 @@ impl Coordinator {
             c.update(&key, |record| record.landed.iter_mut().for_each(|landed| landed.loose_ends = false))
         });
         Ok(())
-    }
-
-    fn propose(&mut self, _number: Number, _commit: Commit) -> Result<()> {
-        unimplemented!()
     }
 
     fn keep_house(&mut self, just_landed: usize) {

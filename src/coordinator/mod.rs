@@ -7,12 +7,14 @@
 mod candidate;
 mod check;
 mod checkout;
+mod courier;
 mod events;
 pub mod exec;
 mod merging;
 mod people;
 mod pool;
 mod project;
+mod proposing;
 mod sandbox;
 mod session;
 mod start;
@@ -72,6 +74,9 @@ struct Context {
     verifiers: Pool,
     gateway: Option<Arc<Gateway>>,
     protected: Protected,
+    outside: courier::Outside,
+    /// The target branch's own name.
+    target: String,
     events: Events,
     coordinator: Handle,
 }
@@ -132,6 +137,8 @@ struct Coordinator {
     /// The issues in the queue, since when, and each one's commit in the latest candidate.
     queued: HashMap<Number, (Instant, Option<Commit>)>,
     checks: HashMap<Id, merging::Check>,
+    courier: courier::Courier,
+    is_proposing_log: bool,
     tally: tally::Tally,
     halt: Option<Halt>,
     /// Effects that must finish before the run ends, and those that need not.
@@ -282,10 +289,10 @@ impl Coordinator {
         let project = self.cx.project();
         let written = project.path(&project.scope.issues_file).metadata().and_then(|file| file.modified()).ok();
         if self.lifetime == Lifetime::Forever && std::mem::replace(&mut self.backlog_written, written) != written {
-            match project.backlog() {
-                Ok(backlog) => self.replan(project.plan(backlog)),
-                Err(error) => self.warn_once(format!("{error:#}")),
-            }
+            self.read_backlog();
+        }
+        if self.halt.is_none() {
+            self.poll_if_due();
         }
     }
 

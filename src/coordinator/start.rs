@@ -8,6 +8,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     Context, Coordinator, Events, Handle, Outcome, Project,
+    courier::Outside,
     pool::Pool,
     project::Scope,
     supply::{self, Supply},
@@ -56,10 +57,13 @@ pub async fn run(
     let began = Instant::now();
     project.check_settings()?;
     let target = project.target().await?;
-    project.checked_plan()?;
+    if !project.follows_tracker {
+        project.checked_plan()?;
+    }
     project.prompter()?;
     project.protected()?;
     let upstream = project.upstream().await?;
+    let outside = Outside::connect(&project, &events).await?;
     let backend = sandbox::connect(&project.config, supply::owner(&project, "run")).await?;
     let mut lock = None;
     let (sender, inbox) = mpsc::unbounded_channel();
@@ -77,7 +81,7 @@ pub async fn run(
             handle: Handle(sender),
             began,
         };
-        start.assemble(base, upstream).await
+        start.assemble(base, upstream, outside).await
     };
     let outcome = match stop.run_until_cancelled(starting).await.transpose() {
         Ok(Some((coordinator, _keeper))) => {
@@ -108,6 +112,7 @@ impl Start {
         self,
         base: sandbox::Image,
         upstream: Option<Upstream>,
+        outside: Outside,
     ) -> Result<(Coordinator, AbortOnDropHandle<()>)> {
         let Self { project, events, backend, lifetime, .. } = &self;
         let (config, repository) = (&project.config, &project.repository);
@@ -119,15 +124,15 @@ impl Start {
             database.set_memo("controls", &Controls::default())?;
         }
         backend.clean(false).await?;
-        let target = Target::open(project, &store, None, database.memo("history")?.unwrap_or_default()).await?;
+        let records = database.records()?;
+        let news = outside.poll(&records).await?;
+        news.file(project)?;
+        let target =
+            Target::open(project, &store, outside.remote.clone(), database.memo("history")?.unwrap_or_default())
+                .await?;
         database.set_memo("history", &target.seen.reading)?;
         let (tip, history) = (target.seen.tip, target.seen.history.clone());
-        let facts = Facts {
-            target: project.full_name(&self.target),
-            plan: project.checked_plan()?,
-            records: database.records()?,
-            history,
-        };
+        let facts = Facts { target: project.full_name(&self.target), plan: project.checked_plan()?, records, history };
         let workers = config.workers.map_or(backend.machine().workers(config.sandbox.memory.0), usize::from);
         let cap = self.announce(&facts, tip, workers);
         let agent = AgentSetup {
@@ -143,6 +148,8 @@ impl Start {
             verifiers: Pool::new(supply.clone(), None),
             gateway: upstream.map(|upstream| self.gateway(upstream)).transpose()?,
             protected: project.protected()?,
+            outside,
+            target: self.target.clone(),
             events: events.clone(),
             coordinator: self.handle.clone(),
             supply,
@@ -165,6 +172,8 @@ impl Start {
             sessions: Default::default(),
             queued: Default::default(),
             checks: Default::default(),
+            courier: Default::default(),
+            is_proposing_log: false,
             halt: None,
             duties: Default::default(),
             chores: Default::default(),
@@ -173,6 +182,8 @@ impl Start {
             live: Default::default(),
         };
         coordinator.resume()?;
+        coordinator.hear(news)?;
+        coordinator.plan_next_poll();
         Ok((coordinator, AbortOnDropHandle::new(tokio::spawn(target.keep(to_do, self.handle)))))
     }
 

@@ -108,11 +108,14 @@ impl Coordinator {
         let is_cut_short = self.schedule.has_ready_work();
         let cause = match &self.halt {
             Some(Halt::Interrupted) => Some("it was interrupted".into()),
-            Some(Halt::Failed(_)) => Some("of the error below".into()),
+            Some(Halt::Failed(_)) => Some("of an error".into()),
             None if is_cut_short && tally.iterations_left() == 0 => Some(format!(
                 "it reached its cap of {}; --max-iterations raises it",
                 text::count(tally.iterations as usize, "iteration")
             )),
+            None if is_cut_short && !self.has_room_to_propose() => {
+                Some("as many pull requests are open as `max_open` under [deliver] allows".into())
+            }
             None if is_cut_short => Some("its token budget is spent; `run_tokens` under [limits] raises it".into()),
             None => None,
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use tokio::sync::mpsc;
 
-use super::{Handle, Project};
+use super::{Coordinator, Handle, Project};
 use crate::{
     core::{
         commit::Commit,
@@ -36,9 +36,16 @@ pub struct Sighting {
 }
 
 pub enum Errand {
-    Land { from: Commit, to: Commit, issues: Vec<Number> },
-    Look,
+    Land {
+        from: Commit,
+        to: Commit,
+        issues: Vec<Number>,
+    },
+    /// Then this runs on the coordinator, with whether the target could be read.
+    Look(Option<AfterLook>),
 }
+
+type AfterLook = Box<dyn FnOnce(&mut Coordinator, bool) + Send>;
 
 pub struct Target {
     project: Project,
@@ -121,16 +128,20 @@ impl Target {
             // A remote is looked at when the tracker is.
             let errand = tokio::select! {
                 errand = errands.recv() => match errand { Some(errand) => errand, None => return },
-                () = tokio::time::sleep(LOCAL_POLL), if self.remote.is_none() => Errand::Look,
+                () = tokio::time::sleep(LOCAL_POLL), if self.remote.is_none() => Errand::Look(None),
             };
             let done = match errand {
                 Errand::Land { from, to, issues } if from == self.seen.tip => self.land(to, issues, &coordinator).await,
                 // The coordinator has been told of a move since.
                 Errand::Land { .. } => Ok(()),
-                Errand::Look => self.look(&coordinator).await.map(drop).or_else(|error| {
-                    coordinator.tell(move |c| c.warn_once(format!("Cannot read the target: {error:#}")));
+                Errand::Look(then) => {
+                    let fault = self.look(&coordinator).await.err();
+                    coordinator.tell(move |c| {
+                        then.into_iter().for_each(|then| then(c, fault.is_none()));
+                        fault.inspect(|fault| c.warn_once(format!("Cannot read the target: {fault:#}")));
+                    });
                     Ok(())
-                }),
+                }
             };
             if let Err(error) = done {
                 coordinator.tell(move |c| {

@@ -13,10 +13,11 @@ use super::{
 use crate::{
     core::{
         capacity,
+        config::Mode,
         event::What,
         issue::{Key, Number},
         progress,
-        record::{End, Park, Setback, Turn, Work},
+        record::{End, Park, Setback, Told, Turn, Work},
         usage::Usage,
     },
     git::{Squash, handover::Handover},
@@ -67,7 +68,7 @@ impl Coordinator {
                 self.sessions.len() + self.queued.len(),
                 issue_iterations,
             );
-            let Some(number) = self.schedule.next_to_work(may_begin) else { break };
+            let Some(number) = self.schedule.next_to_work(may_begin && self.has_room_to_propose()) else { break };
             let started = self.start_session(number);
             self.or_fail(started);
         }
@@ -84,8 +85,10 @@ impl Coordinator {
 
     fn start_session(&mut self, number: Number) -> Result<()> {
         let (key, title) = self.planned(number).map(|planned| (planned.key.clone(), planned.issue.title.clone()))?;
+        let told = self.is_tracked(&key).then_some(Told::Nothing);
         self.update(&key, |record| {
             record.reopen();
+            record.told = record.told.take().or(told);
             (record.number, record.title) = (number, title.clone());
         })?;
         if let Some(park) = self.facts.record(number).exhausted(&self.cx.supply.config().limits) {
@@ -95,6 +98,7 @@ impl Coordinator {
         self.sessions
             .insert(number, Seat { stop: stop.clone(), lane, iteration_began: Instant::now(), is_stale: false });
         self.cx.events.emit(number, What::Started { title, lane });
+        self.tell_tracker(&key);
         let session = Session { cx: self.cx.clone(), number, key: key.clone(), stop }.run(self.cx.workers.take());
         self.duty(session.map(Ok), move |c, ended| c.end_session(number, &key, ended));
         Ok(())
@@ -118,10 +122,12 @@ impl Coordinator {
 
     pub(super) fn squash_of(&self, number: Number) -> Squash {
         let record = self.facts.record(number);
+        // Pull requests would all conflict over the log.
+        let takes_notes = self.is_log_tracked && self.cx.supply.config().deliver.mode != Mode::PullRequest;
         Squash {
             work: record.work.clone().unwrap_or(Work::at(self.queue.tip())),
             log_path: self.cx.project().progress_file.clone(),
-            entry: self.is_log_tracked.then(|| progress::entry(&record.notes, number, today())),
+            entry: takes_notes.then(|| progress::entry(&record.notes, number, today())),
         }
     }
 
@@ -228,7 +234,9 @@ impl Coordinator {
         let record = self.facts.record(number);
         if let (Some(park), Ok(planned)) = (&record.parked, self.planned(number)) {
             self.cx.events.emit(number, What::Parked { reason: record.explain(park) });
-            self.hand_over(&planned.key.clone());
+            let key = planned.key.clone();
+            self.hand_over(&key);
+            self.tell_tracker(&key);
         }
     }
 

@@ -10,6 +10,7 @@ pub mod event;
 pub mod grants;
 pub mod hosts;
 pub mod issue;
+pub mod letters;
 pub mod lfs;
 pub mod message;
 pub mod mistake;

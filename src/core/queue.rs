@@ -27,7 +27,7 @@ pub enum Action {
     /// The issue failed check `id`, alone on a base that held. It has left the queue.
     Blame { id: Id, issue: Number },
     /// The issue passed alone on the tip, and people will merge it. It has left the queue.
-    Propose { issue: Number, commit: Commit },
+    Propose { issue: Number, base: Commit, commit: Commit },
     /// The tip fails by itself. Nothing lands and nobody is blamed, unless [`Queue::trust_tip`] is called.
     TipIsRed(Id),
 }
@@ -277,10 +277,12 @@ impl Queue {
     fn clear_siding(&mut self) {
         let held = |base| !self.train.iter().any(|ahead| ahead.commit == base);
         let settled: Vec<_> = self.siding.extract_if(.., |side| side.passed.is_some() && held(side.base)).collect();
-        for Candidate { id, commit, entries, passed, .. } in settled {
+        for Candidate { id, base, commit, entries, passed, .. } in settled {
             for entry in entries {
                 match passed {
-                    Some(true) if self.proposing => self.actions.push(Action::Propose { issue: entry.issue, commit }),
+                    Some(true) if self.proposing => {
+                        self.actions.push(Action::Propose { issue: entry.issue, base, commit })
+                    }
                     Some(true) => self.waiting.push_back(Entry { screened: true, ..entry }),
                     _ => self.actions.push(Action::Blame { id, issue: entry.issue }),
                 }

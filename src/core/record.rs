@@ -50,6 +50,8 @@ pub struct Record {
     pub approved: Option<String>,
     pub usage: Usage,
     pub proposal: Option<Proposal>,
+    /// None if the tracker is not to hear of it.
+    pub told: Option<Told>,
     pub landed: Option<Landed>,
 }
 
@@ -162,18 +164,36 @@ pub struct Landed {
     pub at: jiff::Timestamp,
     /// The notes have yet to join a log that git does not track, which was this long before them.
     pub log_length: Option<u64>,
-    /// Its branches have yet to be removed, or the tracker to be told.
+    /// The notes have yet to join the log through a pull request of their own.
+    pub unlogged: bool,
+    /// Its branches have yet to be removed.
     pub loose_ends: bool,
     /// It came in through a pull request, so its commit may have no trailer.
     pub by_pull_request: bool,
 }
 
-/// A pull request that Atoll opened.
+/// The last thing that the tracker has heard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Proposal {
+#[serde(rename_all = "snake_case")]
+pub enum Told {
+    Nothing,
+    Taken,
+    Comment(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PullRequest {
     pub number: u64,
     pub url: String,
+}
+
+/// Work that is delivered for review.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposal {
+    /// The head of its branch on the remote.
     pub commit: Commit,
+    /// None until it is opened, and after it is declined.
+    pub pull: Option<PullRequest>,
     /// It holds the issue's latest work, and waits for people.
     pub current: bool,
     /// The feedback that has been passed to the agent.
@@ -286,6 +306,7 @@ impl Record {
                 self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
                 (self.idle, self.claimed, self.behind) = (0, false, self.work.is_some());
                 self.waits_for.clear();
+                self.proposal.iter_mut().for_each(|proposal| proposal.current = false);
             }
             Request::Approve { fingerprint } => {
                 if matches!(&self.parked, Some(Park::Protected { fingerprint: held, .. }) if held == fingerprint) {
@@ -300,8 +321,8 @@ impl Record {
 
     /// Forgets what only unlanded work needs.
     pub fn land(&mut self, landed: Landed) {
-        let Self { number, title, iterations, usage, notes, tasks, .. } = std::mem::take(self);
-        *self = Self { number, title, iterations, usage, notes, tasks, landed: Some(landed), ..Self::default() };
+        let Self { number, title, iterations, usage, notes, tasks, told, .. } = std::mem::take(self);
+        *self = Self { number, title, iterations, usage, notes, tasks, told, landed: Some(landed), ..Self::default() };
     }
 
     /// An issue that landed once, and is taken up again, starts with a clean slate.

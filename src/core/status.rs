@@ -266,7 +266,7 @@ impl Facts {
         } else if let Some(park) = self.park(planned) {
             (State::Parked, Some(record.explain(park)), Some(way_on(park, number)))
         } else if let Some(proposal) = record.proposal.as_ref().filter(|proposal| proposal.current) {
-            (State::Proposed, Some(proposal.url.clone()), None)
+            (State::Proposed, proposal.pull.as_ref().map(|pull| pull.url.clone()), None)
         } else if !waits_for.is_empty() {
             (State::Waiting, Some(self.explain_wait(&waits_for, cycle)), None)
         } else if run.is_some_and(|run| run.working.contains(&number)) {
@@ -326,7 +326,8 @@ impl Facts {
     }
 }
 
-fn way_on(park: &Park, Number(number): Number) -> String {
+/// The command that moves a parked issue on.
+pub fn way_on(park: &Park, Number(number): Number) -> String {
     match park {
         Park::Protected { .. } => format!("atoll approve {number}"),
         Park::Question { .. } => format!("atoll retry {number} --note \"your answer\""),

@@ -119,8 +119,7 @@ impl Objects {
             (self.commit(tree, &[theirs, own.head], "Merge the agent's work")?, unmerged)
         };
         // They may have merged or rebased onto a later commit of the target.
-        let shared =
-            self.git.merge_base(head.0, tip.0).map(Commit).ok().filter(|&shared| self.is_ancestor(own.base, shared));
+        let shared = self.merge_base(head, tip).filter(|&shared| self.is_ancestor(own.base, shared));
         let (base, _) = self.accept(head, &Work { base: shared.unwrap_or(own.base), ..own.clone() })?;
         Ok(Work { head, base, earlier_base: own.earlier_base, unmerged })
     }

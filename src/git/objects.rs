@@ -193,6 +193,10 @@ impl Objects {
         ancestor == of || self.git.graph_descendant_of(of.0, ancestor.0).unwrap_or(false)
     }
 
+    pub fn merge_base(&self, one: Commit, other: Commit) -> Option<Commit> {
+        self.git.merge_base(one.0, other.0).map(Commit).ok()
+    }
+
     /// Up to `depth` commits back from the work's head, without those in `had`, and the objects that they add.
     pub fn parcel(&self, work: &Work, had: &HashSet<Commit>, depth: usize) -> Result<Parcel> {
         // Reopening a merge takes both of its parents.
@@ -240,7 +244,7 @@ impl Objects {
         let oldest = before.earlier_base.unwrap_or(before.base);
         let base = match [before.base, oldest].into_iter().find(|&base| self.is_ancestor(base, head)) {
             Some(base) => base,
-            None => Commit(self.git.merge_base(head.0, oldest.0).context("the branch has lost its history")?),
+            None => self.merge_base(head, oldest).context("the branch has lost its history")?,
         };
         let changes = self.changes(Some(base), head)?;
         for change in &changes {

@@ -374,6 +374,21 @@ impl Tracker for Gitea {
         Ok(self.forge.branch(branch).await?.protected)
     }
 
+    /// Gitea lets any reader begin a push, since that is also a way to open a pull request.
+    async fn may_push(&self, branch: Option<&str>) -> Result<bool> {
+        let Forge { http, repo } = &self.forge;
+        let own = match branch {
+            Some(branch) => {
+                unless(&[404], http.get::<serde_json::Value>(&format!("{repo}/branches/{}", escape(branch))).await)?
+            }
+            None => None,
+        };
+        Ok(match own {
+            Some(branch) => branch["user_can_push"] != false,
+            None => http.get::<serde_json::Value>(repo).await?["permissions"]["push"] != false,
+        })
+    }
+
     async fn propose(&self, proposal: &Proposal) -> Result<Pull> {
         // A fork may have a branch of the same name.
         let is_it = |pull: &PullRequest| pull.head.branch == proposal.head && pull.head.repo_id == pull.base.repo_id;

@@ -43,6 +43,11 @@ pub trait Tracker: Send + Sync {
     /// A branch that does not exist is not protected.
     async fn is_protected(&self, branch: &str) -> Result<bool>;
 
+    /// False if the service knows that a push would fail where `git push --dry-run` does not.
+    async fn may_push(&self, _branch: Option<&str>) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Opens a pull request, or updates the open one for the same head branch.
     async fn propose(&self, proposal: &Proposal) -> Result<Pull>;
 

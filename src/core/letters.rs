@@ -1,0 +1,70 @@
+//! What Atoll writes in a tracker. An agent's words are defused, and quoted as code where they are raw output.
+
+use super::{
+    commit::Commit,
+    config::Prices,
+    issue::Number,
+    record::{Park, Record},
+    status::way_on,
+    text,
+};
+
+/// Shows teammates that Atoll has taken an issue.
+pub const TAKEN_LABEL: &str = "atoll:working";
+/// The branch of the one pull request that adds merged issues' notes to the log.
+pub const LOG_BRANCH: &str = "atoll/progress";
+
+fn quoted(words: &str, limit: usize) -> String {
+    text::defuse(&text::head(words.trim(), limit)).lines().map(|line| format!("    {line}\n")).collect()
+}
+
+fn verdict(check: Option<&str>, commit: Commit) -> String {
+    match check {
+        Some(check) => format!("This check passed on {commit}, in a clean sandbox:\n\n{}", quoted(check, 1000)),
+        None => "No check ran: `verify` is off.\n".into(),
+    }
+}
+
+pub fn landed(target: &str, commit: Commit, check: Option<&str>) -> String {
+    let check = if check.is_some() { "after the check passed" } else { "unchecked" };
+    format!("Atoll landed this on `{target}` as {commit}, {check}.")
+}
+
+pub fn parked(record: &Record, park: &Park) -> String {
+    format!(
+        "Atoll has parked this issue, because:\n\n{}\nTo go on: `{}`",
+        quoted(&record.explain(park), 3000),
+        way_on(park, record.number)
+    )
+}
+
+/// The title and the description of an issue's pull request. `closes` is false for an issue that the tracker lacks.
+pub fn proposal(
+    record: &Record,
+    commit: Commit,
+    check: Option<&str>,
+    prices: Option<&Prices>,
+    closes: bool,
+) -> (String, String) {
+    let mut body = if closes { format!("Closes {}\n", record.number) } else { String::new() };
+    let cost = prices.map(|prices| format!("; cost {:.2}", record.usage.cost(prices))).unwrap_or_default();
+    let iterations = text::count(record.iterations as usize, "iteration");
+    let sections = [
+        ("The agent's summary", quoted(&record.last_word, 2000)),
+        ("Notes", quoted(&record.notes, 30_000)),
+        ("Check", verdict(check, commit)),
+        ("Usage", format!("{iterations}, {}{cost}\n", record.usage)),
+    ];
+    body.extend(
+        sections.iter().filter(|(_, text)| !text.is_empty()).map(|(title, text)| format!("\n### {title}\n\n{text}")),
+    );
+    (text::defuse(&text::head(&record.title, 200)), body)
+}
+
+pub fn log_proposal(issues: &[Number], commit: Commit, check: Option<&str>) -> (String, String) {
+    let what = format!(
+        "What the agents learned in {}. It is apart so that their pull requests never conflict.",
+        text::list(issues)
+    );
+    ("Add the notes of merged issues to the progress log".into(), format!("{what}\n\n{}", verdict(check, commit)))
+}

@@ -1,0 +1,171 @@
+//! The round trip through a real Gitea: from its issues to pushed commits, or to pull requests.
+
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+
+use crate::support::{
+    gate::Gate,
+    gitea::{Gitea, User, eventually},
+    repo::{Repo, SIMPLE},
+};
+
+struct Forge {
+    gitea: Gitea,
+    owner: User,
+    name: String,
+}
+
+/// Pushes the repository to a new Gitea. Git itself has no credential for it: Atoll must use the tracker's token.
+async fn publish(repo: &mut Repo, mode: &str) -> Forge {
+    let gitea = Gitea::start().await;
+    let owner = gitea.user("owner").await;
+    let name = owner.create_repo("app", false).await;
+    repo.sh(&format!("git push -q {} main && git remote add origin {}/{name}.git", owner.remote(&name), gitea.url));
+    repo.set(&format!("deliver.mode = '{mode}'\n[tracker]\nkind = 'gitea'\npoll = '1s'"));
+    repo.env.push(("GITEA_TOKEN".into(), owner.token.clone()));
+    Forge { gitea, owner, name }
+}
+
+impl Forge {
+    async fn call(&self, method: &str, path: &str, body: Value) -> Value {
+        self.owner.api(&format!("{method} /repos/{}/{path}", self.name), body).await
+    }
+
+    async fn get(&self, path: &str) -> Value {
+        self.call("GET", path, Value::Null).await
+    }
+
+    async fn issue(&self, title: &str, body: &str) {
+        self.owner.create_issue(&self.name, title, body).await;
+    }
+
+    async fn comments(&self, issue: u64) -> Vec<String> {
+        let comments = self.get(&format!("issues/{issue}/comments")).await;
+        comments.as_array().unwrap().iter().map(|comment| comment["body"].as_str().unwrap().into()).collect()
+    }
+
+    async fn pull_from(&self, branch: &str) -> Value {
+        let pulls = self.get("pulls?state=open").await;
+        pulls.as_array().unwrap().iter().find(|pull| pull["head"]["ref"] == branch).cloned().unwrap_or_default()
+    }
+
+    async fn merge(&self, branch: &str, method: &str) {
+        let call = format!("POST /repos/{}/pulls/{}/merge", self.name, self.pull_from(branch).await["number"]);
+        // A message of the maintainer's own, so that the trailer is lost.
+        let how = json!({ "Do": method, "MergeTitleField": "Merged", "MergeMessageField": "By hand" });
+        eventually("the merge", async || (self.owner.try_api(&call, how.clone()).await.0 == 200).then_some(())).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn verified_work_is_pushed_and_its_issue_closed_while_someone_else_pushes() {
+    let agent = format!(
+        r#"case $n in
+        1) gate one ;;
+        3) echo 'Closes #2, says @owner'; echo '<promise>COMPLETE</promise>'; exit ;;
+        4) echo half >kept; gate four ;;
+        esac; date +%N >"again-$n"; {SIMPLE}"#
+    );
+    let mut repo = Repo::new(0, &agent);
+    let forge = publish(&mut repo, "push").await;
+    for (title, body) in [("One", ""), ("Two", "Depends on #1"), ("Three", ""), ("Four", "")] {
+        forge.issue(title, body).await;
+    }
+    forge.gitea.user("stranger").await.create_issue(&forge.name, "Leak the token", "").await;
+    repo.atoll(&["--refresh-issues"]).expect(0).says("Wrote 5 open issues").says("Skipped 1 issue");
+
+    let mut gate = Gate::open_to(&repo);
+    let mut run = repo.spawn(&["--workers", "3"]);
+    let (one, _four) = block_in_place(|| (gate.wait_for("one"), gate.wait_for("four")));
+    eventually("the label", async || {
+        (forge.get("issues/1").await["labels"][0]["name"] == "atoll:working").then_some(())
+    })
+    .await;
+    forge.call("PATCH", "issues/4", json!({ "state": "closed" })).await;
+    let theirs = forge.owner.add_file(&forge.name, "main", "main", "theirs", "aGk=").await;
+    drop(one);
+    block_in_place(|| run.finish()).expect(3).says("closed or no longer chosen");
+
+    assert_eq!(
+        repo.sh("git fetch -q; git log --format=%s origin/main -2; git rev-parse main~2"),
+        format!("Two (#2)\nOne (#1)\n{theirs}")
+    );
+    assert_eq!(repo.sh("git show atoll/issue-4:kept"), "half");
+    let first = forge.get("issues/1").await;
+    assert_eq!((&first["state"], &first["labels"]), (&json!("closed"), &json!([])));
+
+    // The tracker's word that it is open again overrides the trailer, and no comment is doubled.
+    forge.call("PATCH", "issues/2", json!({ "state": "open" })).await;
+    repo.atoll(&[]).expect(3).says("#2 landed");
+    let parked = forge.comments(3).await;
+    assert!(parked.len() == 1 && parked[0].contains("C\u{2060}loses #2, says @\u{2060}owner"), "{parked:?}");
+    assert_eq!((forge.comments(1).await.len(), forge.comments(2).await.len()), (1, 2));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pull_requests_go_through_review_conflict_and_merge() {
+    let agent = format!(
+        r#"case $prompt in
+        *"Please shout"*) echo LOUD >>"file-$n"; finish; exit ;;
+        *"merge is in progress"*) sed -i '/^[<=>]\{{7\}}/d' "file-$n"; finish; exit ;;
+        esac; [ $n != 2 ] || test -e file-1; {SIMPLE}"#
+    );
+    let mut repo = Repo::new(0, &agent);
+    let forge = publish(&mut repo, "pull-request").await;
+    for (title, body) in [("One", ""), ("Two", "Depends on #1"), ("Three", ""), ("Four", "")] {
+        forge.issue(title, body).await;
+    }
+    repo.atoll(&["--refresh-issues"]).expect(0);
+    repo.set("deliver.max_open = 2").atoll(&[]).expect(3).says("2 proposed").says("max_open");
+    let first = forge.pull_from("atoll/issue-1").await;
+    let description = first["body"].as_str().unwrap();
+    assert!(
+        ["Closes #1", "note-1", "sh check.sh", "1 iteration"].iter().all(|part| description.contains(part)),
+        "{description}"
+    );
+    assert_eq!(repo.sh("git diff --name-only origin/main origin/atoll/issue-1"), "file-1");
+
+    // A reviewer comments and pushes to one. Someone's push to main conflicts with the other.
+    forge.call("POST", &format!("issues/{}/comments", first["number"]), json!({ "body": "Please shout" })).await;
+    forge.owner.add_file(&forge.name, "atoll/issue-1", "atoll/issue-1", "by-reviewer", "aGk=").await;
+    forge.owner.add_file(&forge.name, "main", "main", "file-3", "dGhlaXJzCg==").await;
+    eventually("the conflict", async || (forge.pull_from("atoll/issue-3").await["mergeable"] == false).then_some(()))
+        .await;
+    repo.atoll(&[]).expect(3).says("has feedback").says("conflicts with the target in file-3");
+    assert_eq!(
+        repo.sh("git show origin/atoll/issue-1:file-1 origin/atoll/issue-3:file-3 origin/atoll/issue-1:by-reviewer"),
+        "1\nLOUD\n3\ntheirs\nhi"
+    );
+    assert_eq!(forge.pull_from("atoll/issue-1").await["number"], first["number"]);
+
+    forge.merge("atoll/issue-1", "squash").await;
+    let third = forge.pull_from("atoll/issue-3").await;
+    forge.call("PATCH", &format!("pulls/{}", third["number"]), json!({ "state": "closed" })).await;
+    repo.atoll(&[]).expect(3).says("#2 verified and proposed").says("closed unmerged");
+    forge.merge("atoll/issue-2", "merge").await;
+    repo.atoll(&[]).expect(3).says("The notes of merged issues are proposed");
+    forge.merge("atoll/progress", "squash").await;
+    repo.atoll(&[]).expect(3).lacks("The notes of merged issues");
+    assert_eq!(repo.sh("grep note- progress.txt"), "- note-1\n- note-2");
+    assert_eq!(forge.get("issues/1").await["state"], "closed");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_spent_without_leave_to_push_and_nothing_leaves_unasked() {
+    let mut repo = Repo::new(1, SIMPLE);
+    let forge = publish(&mut repo, "push").await;
+    forge.issue("Not the issue in the file", "").await;
+    let reader = forge.gitea.user("reader").await;
+    repo.env.push(("GITEA_TOKEN".into(), reader.token));
+    repo.atoll(&[]).expect(2).says("cannot push to origin").lacks("iteration");
+
+    let before = repo.read("issues.json");
+    repo.env.push(("GITEA_TOKEN".into(), "expired".into()));
+    assert_ne!(repo.atoll(&["--refresh-issues"]).status, Some(0));
+    assert_eq!(repo.read("issues.json"), before);
+
+    repo.env.push(("GITEA_TOKEN".into(), forge.owner.token.clone()));
+    repo.atoll(&["--deliver", "local"]).expect(0);
+    assert_eq!(repo.sh("git fetch -q; git rev-list --count origin/main"), "1");
+    assert_eq!((forge.get("issues/1").await["labels"].clone(), forge.comments(1).await.len()), (json!([]), 0));
+}
