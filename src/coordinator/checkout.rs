@@ -64,6 +64,7 @@ pub async fn check_out(
     let mut pending = vec![(String::new(), store.clone(), work.clone(), depth)];
     while let Some((folder, store, work, depth)) = pending.pop() {
         let held = sandbox.contents.repositories.entry(folder.clone()).or_default().clone();
+        let from = held.head;
         let wants_large_files = folder.is_empty() && repository.git_dir.join("lfs/objects").exists();
         let (wanted, unmerged) = (work.clone(), work.unmerged);
         let (parcel, changes, large_files) = store
@@ -80,6 +81,7 @@ pub async fn check_out(
         }
         let order = Checkout {
             folder: folder.clone(),
+            from,
             commit: work.head,
             branch: branch.into(),
             shallow: parcel.shallow,

@@ -73,6 +73,12 @@ impl Coordinator {
                     c.built(id, built)
                 });
             }
+            Action::Check { id, .. } if self.cx.supply.config().check().is_none() => {
+                self.duty(async { Ok(()) }, move |c, ()| {
+                    c.queue.checked(id, true);
+                    Ok(())
+                })
+            }
             Action::Check { id, commit, issues } => self.start_check(id, commit, issues),
             Action::Cancel(id) => self.cancel_check(id),
             Action::Land { from, to, issues } => self.send_errand(Errand::Land { from, to, issues })?,

@@ -152,8 +152,8 @@ impl Target {
         }
     }
 
-    /// Tells the coordinator, and returns true, if someone else has moved the branch or held work has reached it.
-    async fn look(&mut self, coordinator: &Handle) -> Result<bool> {
+    /// Tells the coordinator if someone else has moved the branch or held work has reached it.
+    async fn look(&mut self, coordinator: &Handle) -> Result<()> {
         let before = self.seen.branch;
         let now = match &self.remote {
             Some(remote) => remote.fetch(&self.name).await?,
@@ -164,14 +164,14 @@ impl Target {
         if now.is_some_and(|now| now != before) {
             self.seen = sight(&self.project, &self.name, self.seen.reading.clone()).await?;
         } else if self.seen.tip == before {
-            return Ok(false);
+            return Ok(());
         }
         self.settle().await?;
-        let (seen, moved) = (self.seen.clone(), self.seen.branch != before);
-        if moved {
+        if self.seen.branch != before {
+            let seen = self.seen.clone();
             coordinator.tell(move |c| c.sighted(seen));
         }
-        Ok(moved)
+        Ok(())
     }
 
     /// Brings the user's branch up to the tip, if their edits now allow.
@@ -195,8 +195,12 @@ impl Target {
             None => self.fast_forward(from, to).await?,
         };
         let obstacle = match outcome {
-            Outcome::Raced if self.look(coordinator).await? => return Ok(()),
-            Outcome::Raced => return Box::pin(self.land(to, issues, coordinator)).await,
+            Outcome::Raced => {
+                let tip = self.seen.tip;
+                self.look(coordinator).await?;
+                // If the user has only taken the held work, the candidate still stands on the tip.
+                return if self.seen.tip == tip { Box::pin(self.land(to, issues, coordinator)).await } else { Ok(()) };
+            }
             Outcome::Moved => None,
             Outcome::Blocked(obstacle) => Some(obstacle),
         };

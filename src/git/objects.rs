@@ -76,7 +76,12 @@ impl Store {
 
     /// Any git directory, such as a submodule's, to read from.
     pub fn at(path: PathBuf, identity: Identity) -> Result<Self> {
-        let git = git2::Repository::open_bare(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        // Unlike `open_bare`, this reads the list of shallow commits.
+        let flags = git2::RepositoryOpenFlags::NO_SEARCH
+            | git2::RepositoryOpenFlags::NO_DOTGIT
+            | git2::RepositoryOpenFlags::BARE;
+        let git = git2::Repository::open_ext(&path, flags, [""; 0])
+            .with_context(|| format!("cannot open {}", path.display()))?;
         Ok(Self { objects: Arc::new(Mutex::new(Objects { git, identity })), path })
     }
 

@@ -103,6 +103,8 @@ pub struct AgentSetup {
 pub struct Checkout {
     /// Empty, or a submodule's path.
     pub folder: String,
+    /// What is checked out now, with no edits.
+    pub from: Option<Commit>,
     pub commit: Commit,
     pub branch: String,
     /// Commits in the pack whose parents are left out.

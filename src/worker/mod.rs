@@ -182,7 +182,7 @@ impl Worker {
     }
 
     async fn receive(&mut self) -> Result<std::fs::File> {
-        let mut file = tokio::fs::File::from_std(worktree::scratch()?);
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
         self.link.receiver.receive_data(&mut file, u64::MAX).await?;
         file.rewind().await?;
         Ok(file.into_std().await)

@@ -21,12 +21,8 @@ const CONFIG: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n
     \ttrustctime = false\n\tfsync = none\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n\
     [user]\n\tname = Atoll agent\n\temail = agent@atoll.invalid\n";
 
-pub fn scratch() -> Result<File> {
-    Ok(tempfile::tempfile()?)
-}
-
 fn scratch_with(bytes: &[u8]) -> Result<File> {
-    let mut file = scratch()?;
+    let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
     file.rewind()?;
     Ok(file)
@@ -79,8 +75,21 @@ pub async fn check_out(order: &Checkout, pack: File) -> Result<()> {
     if pack.metadata()?.len() > 0 {
         output(command(&["index-pack", "--stdin"]).current_dir(&folder).stdin(pack)).await?;
     }
-    let commit = order.commit.to_string();
-    output(command(&["checkout", "-q", "-f", "-B", &order.branch, &commit]).current_dir(&folder)).await?;
+    // `git checkout` would look at every file. This looks only at those that differ.
+    let (from, commit) = (order.from.map(String::from), order.commit.to_string());
+    let read_tree =
+        async |args: &[&str]| output(command(&[&["read-tree", "-u"], args].concat()).current_dir(&folder)).await;
+    let is_done = match &from {
+        Some(from) => *from == commit || read_tree(&["-m", from, &commit]).await.is_ok(),
+        None => false,
+    };
+    if !is_done {
+        read_tree(&["--reset", &commit]).await?;
+    }
+    let branch = folder.join(".git/refs/heads").join(&order.branch);
+    fs::create_dir_all(branch.parent().unwrap_or(&folder))?;
+    fs::write(branch, format!("{commit}\n"))?;
+    fs::write(folder.join(".git/HEAD"), format!("ref: refs/heads/{}\n", order.branch))?;
     if !order.unmerged.is_empty() {
         reopen_merge(&order.unmerged).await?;
     }
@@ -147,7 +156,7 @@ fn has_markers(path: &str) -> bool {
 
 /// The objects that lead from `known` to `head`. Nothing at all, if there are none.
 pub async fn pack(head: Commit, known: Commit) -> Result<File> {
-    let mut pack = scratch()?;
+    let mut pack = tempfile::tempfile()?;
     if head != known {
         let range = scratch_with(format!("{head}\n^{known}\n").as_bytes())?;
         let mut git = command(&["pack-objects", "-q", "--revs", "--stdout", "--window=0"]);

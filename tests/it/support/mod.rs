@@ -5,6 +5,7 @@ pub mod fake_github;
 pub mod gate;
 pub mod gitea;
 pub mod repo;
+pub mod simulation;
 pub mod stage;
 
 /// What `main` does for the binary: reqwest builds no client without it.

@@ -1,0 +1,180 @@
+//! `cargo bench` prints Atoll beside its baselines. `cargo bench -- WORD` runs only the rows with that word.
+//! Run `scripts/test --no-run` first, for the image.
+
+mod generate;
+#[path = "../../tests/it/support/simulation.rs"]
+mod simulation;
+
+use std::{
+    fmt::Write,
+    path::Path,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use generate::{Backlog, IS_GREEN, Shape};
+use simulation::{World, simulate};
+
+const ATOLL: &str = env!("CARGO_BIN_EXE_atoll");
+const IMAGE: &str = "atoll-test:debian";
+
+const PLAIN: Shape = Shape {
+    name: "plain",
+    issues: 48,
+    workers: 8,
+    files: 0,
+    agent: 4.0,
+    check: 2.0,
+    is_busy: false,
+    is_tangled: false,
+};
+const OVERHEAD: Shape = Shape { name: "overhead", agent: 0.0, check: 0.0, ..PLAIN };
+const SHAPES: [Shape; 7] = [
+    PLAIN,
+    Shape { name: "mixed", is_tangled: true, ..PLAIN },
+    Shape { name: "heavy", check: 3.0, is_busy: true, ..PLAIN },
+    Shape { name: "32 workers", issues: 96, workers: 32, ..PLAIN },
+    OVERHEAD,
+    Shape { name: "20,000 files", files: 20_000, ..OVERHEAD },
+    Shape { name: "480 issues", issues: 480, ..OVERHEAD },
+];
+
+/// Runs a script that must succeed, and returns the seconds that it took.
+fn sh(folder: &Path, script: &str) -> f64 {
+    let began = Instant::now();
+    let output = Command::new("sh").args(["-ec", script]).env("ATOLL", ATOLL).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    began.elapsed().as_secs_f64()
+}
+
+/// Atoll's seconds and its peak memory in MiB, once its work has been judged.
+fn run(repo: &Path, shape: Shape) -> (f64, u64) {
+    let (began, mut peak) = (Instant::now(), 0);
+    let mut atoll = Command::new(ATOLL).current_dir(repo).stdout(Stdio::null()).spawn().unwrap();
+    while atoll.try_wait().unwrap().is_none() {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", atoll.id())).unwrap_or_default();
+        peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
+            .unwrap_or(peak);
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let seconds = began.elapsed().as_secs_f64();
+    assert!(atoll.wait().unwrap().success());
+    sh(
+        repo,
+        &format!(
+            "[ $(ls done | wc -l) = {} ]; [ -z \"$(grep note- progress.txt | sort | uniq -d)\" ]; $ATOLL clean
+        for commit in $(git rev-list --first-parent main); do git checkout -q $commit; {IS_GREEN}; done",
+            shape.issues + 1
+        ),
+    );
+    (seconds, peak / 1024)
+}
+
+fn backlogs(is_wanted: impl Fn(&str) -> bool, seed: u64) {
+    let shapes: Vec<_> = SHAPES.into_iter().filter(|shape| is_wanted(shape.name)).collect();
+    if shapes.is_empty() {
+        return;
+    }
+    let (warm_up, one) = (tempfile::tempdir().unwrap(), Shape { issues: 1, ..OVERHEAD });
+    Backlog::make(warm_up.path(), one, seed);
+    run(warm_up.path(), one);
+    let b = sh(warm_up.path(), &format!("for _ in $(seq 48); do docker run --rm --network none {IMAGE} true; done"));
+    println!(
+        "Seed {seed}. B, 48 bare containers in a row, is {b:.1} s.\n{:14}{:>9}{:>9}{:>9}{:>9}{:>9}{:>6}",
+        "", "Atoll", "bound", "waves", "/ bound", "/ B", "MiB"
+    );
+    for shape in shapes {
+        let repo = tempfile::tempdir().unwrap();
+        let backlog = Backlog::make(repo.path(), shape, seed);
+        let ((seconds, peak), bound) = (run(repo.path(), shape), backlog.bound(shape));
+        let figures = match shape.agent > 0.0 {
+            true => format!("{bound:>9.1}{:>9.1}{:>9.2}{:9}", backlog.in_waves(shape), seconds / bound, ""),
+            false => format!("{:27}{:>9.2}", "", seconds / b),
+        };
+        println!("{:14}{seconds:>9.1}{figures}{peak:>6}", shape.name);
+    }
+}
+
+/// The commands that only look, with 5,000 issues and 100,000 commits, beside `git status` on 20,000 files.
+fn looking(seed: u64) {
+    let folder = tempfile::tempdir().unwrap();
+    let repo = folder.path();
+    Backlog::make(repo, Shape { issues: 5000, files: 15_000, is_tangled: true, ..OVERHEAD }, seed);
+    let mut commits = String::new();
+    for n in 0..100_000 {
+        let message = if n % 40 == 39 {
+            format!("Land\n\nAtoll-Issue: #{0} Part {0}", 2501 + n / 40)
+        } else {
+            format!("Commit {n}")
+        };
+        let from = if n == 0 { "from refs/heads/main^0\n" } else { "" };
+        write!(
+            commits,
+            "commit refs/heads/main\ncommitter B <b@example.test> {n} +0000\ndata {}\n{message}\n{from}\n",
+            message.len()
+        )
+        .unwrap();
+    }
+    std::fs::write(repo.join(".git/commits"), commits).unwrap();
+    sh(repo, "git fast-import --quiet <.git/commits");
+    let first = sh(repo, "$ATOLL status");
+    sh(repo, "$ATOLL --issue 1; $ATOLL clean; $ATOLL retry 2; $ATOLL --issue 2 --max-iterations 1 || [ $? = 3 ]");
+    let median = |script| {
+        let mut times: Vec<_> = (0..9).map(|_| sh(repo, script)).collect();
+        times.sort_by(f64::total_cmp);
+        times[4]
+    };
+    let baseline = median("git status");
+    println!(
+        "git status takes {:.0} ms. Before a first run, which caches the history, status takes {:.0} ms.",
+        baseline * 1e3,
+        first * 1e3
+    );
+    for script in ["$ATOLL status", "$ATOLL logs 2 || $ATOLL logs 1", "$ATOLL --dry-run"] {
+        let seconds = median(script);
+        println!("{:14}{:>6.0} ms{:>6.1} times", script.split(' ').nth(1).unwrap(), seconds * 1e3, seconds / baseline);
+    }
+    sh(repo, "$ATOLL clean");
+}
+
+/// The schedule and the queue alone, at a size that no machine here can run. Times are in milliseconds.
+fn at_scale(seed: u64) {
+    println!("1,000 workers and 10,000 issues, with 30 minutes of agent time each and 10-minute checks, simulated.");
+    println!("{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s");
+    for (verifiers, wrong, clashing) in
+        [(100, 0.0, 0.0), (1000, 0.0, 0.0), (1000, 0.1, 0.0), (1000, 0.1, 0.01), (100, 0.1, 0.01)]
+    {
+        let (agent_time, check_time) = (1_800_000, 600_000);
+        let world = World {
+            issues: 10_000,
+            workers: 1000,
+            verifiers,
+            agent_time,
+            check_time,
+            dependent: 0.2,
+            wrong,
+            clashing,
+            conflicting: 0.05,
+            meddling: 0.0,
+        };
+        let began = Instant::now();
+        let figures = simulate(world, seed);
+        let (ratio, seconds) = (figures.time as f64 / figures.bound as f64, began.elapsed().as_secs_f64());
+        println!("{verifiers:>10}{wrong:>8}{clashing:>8}{ratio:>9.2}{:>9}{seconds:>9.2}", figures.checks);
+    }
+}
+
+fn main() {
+    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let is_wanted = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
+    let seed = std::env::var("SEED").map_or_else(|_| fastrand::u64(..10_000), |seed| seed.parse().unwrap());
+    backlogs(is_wanted, seed);
+    for (name, part) in [("looking", looking as fn(u64)), ("simulated", at_scale)] {
+        if is_wanted(name) {
+            println!();
+            part(seed);
+        }
+    }
+}
