@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, sandbox::Ran, watch};
+use super::{Context, pool::Spare, sandbox::Ran, watch};
 use crate::core::{commit::Commit, record::Work};
 
 /// A check that takes its sandbox down this often in a row has failed.
@@ -18,21 +18,25 @@ pub struct Checked {
 }
 
 /// With a `second_chance`, a failure counts only if it happens twice.
-pub async fn check(cx: Arc<Context>, commit: Commit, second_chance: bool) -> Result<Checked> {
-    let ran = once(&cx, commit).await?;
-    if ran.failure.is_none() || !second_chance {
-        return Ok(Checked { ran, flake: None });
+pub fn check(cx: Arc<Context>, commit: Commit, second_chance: bool) -> impl Future<Output = Result<Checked>> {
+    // Taken now, so that the pool knows at once that it is gone.
+    let sandbox = cx.supply.config().check().map(|_| cx.verifiers.take());
+    async move {
+        let ran = once(&cx, commit, sandbox).await?;
+        if ran.failure.is_none() || !second_chance {
+            return Ok(Checked { ran, flake: None });
+        }
+        let again = once(&cx, commit, None).await?;
+        Ok(Checked { flake: again.failure.is_none().then_some(ran), ran: again })
     }
-    let again = once(&cx, commit).await?;
-    Ok(Checked { flake: again.failure.is_none().then_some(ran), ran: again })
 }
 
-async fn once(cx: &Context, commit: Commit) -> Result<Ran> {
+async fn once(cx: &Context, commit: Commit, mut first: Option<Spare>) -> Result<Ran> {
     let (config, never) = (cx.supply.config(), CancellationToken::new());
     let Some(command) = config.check() else { return Ok(Ran::default()) };
     let mut losses = 0;
     loop {
-        let mut sandbox = cx.verifiers.take().await?;
+        let mut sandbox = first.take().unwrap_or_else(|| cx.verifiers.take()).await?;
         let attempt = async {
             match cx.supply.furnish(&mut sandbox, &Work::at(commit), "atoll/check", &never).await? {
                 Some(failed) => Ok(failed),

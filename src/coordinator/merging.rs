@@ -58,11 +58,17 @@ impl Coordinator {
         }
         let (config, machine) = (self.cx.supply.config(), self.cx.supply.backend.machine());
         let fitting = machine.verifiers(self.worker_limit(), config.sandbox.memory.0, self.tally.cpus_per_check());
-        self.queue.set_verifiers(config.verifiers.map_or(fitting, usize::from));
+        let verifiers = config.verifiers.map_or(fitting, usize::from);
+        let ready = if config.check().is_some() { self.cx.verifiers.ready() } else { usize::MAX };
+        self.queue.set_verifiers(verifiers, ready);
         for action in self.queue.actions() {
             let done = self.carry_out(action);
             self.or_fail(done);
         }
+        let is_wanted = self.cx.supply.config().check().is_some()
+            && self.halt.is_none()
+            && self.sessions.len() + self.queued.len() > 0;
+        self.cx.verifiers.stock(if is_wanted { verifiers.div_ceil(4) } else { 0 });
     }
 
     fn carry_out(&mut self, action: Action) -> Result<()> {

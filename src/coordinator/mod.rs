@@ -200,8 +200,8 @@ impl Coordinator {
         self.halt.get_or_insert(halt);
         self.sessions.values().for_each(|seat| seat.stop.cancel());
         self.cancel_checks();
-        self.cx.workers.empty();
-        self.cx.verifiers.empty();
+        self.cx.workers.stock(0);
+        self.cx.verifiers.stock(0);
     }
 
     fn fail(&mut self, error: anyhow::Error) {

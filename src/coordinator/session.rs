@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Context, checkout,
+    pool::Spare,
     sandbox::Sandbox,
     tools,
     watch::{self, Breach, Watch},
@@ -55,7 +56,7 @@ pub struct Brief {
 
 impl Session {
     /// Returns the cause if the sandbox kept failing. An error ends the run.
-    pub async fn run(self, sandbox: impl Future<Output = Result<Sandbox>>) -> Result<Option<String>> {
+    pub async fn run(self, sandbox: Spare) -> Result<Option<String>> {
         let (mut sandbox, mut losses) = (self.stop.run_until_cancelled(sandbox).await, 0);
         while let Some(fresh) = sandbox.transpose()? {
             match self.work_in(fresh, &mut losses).await {

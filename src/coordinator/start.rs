@@ -144,8 +144,8 @@ impl Start {
         };
         let supply = Supply::new(project, &store, backend.clone(), base, tip, events).await?;
         let cx = Arc::new(Context {
-            workers: Pool::new(supply.clone(), Some(agent)),
-            verifiers: Pool::new(supply.clone(), None),
+            workers: Pool::new(supply.clone(), Some(agent), self.handle.clone()),
+            verifiers: Pool::new(supply.clone(), None, self.handle.clone()),
             gateway: upstream.map(|upstream| self.gateway(upstream)).transpose()?,
             protected: project.protected()?,
             outside,

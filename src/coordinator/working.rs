@@ -73,14 +73,13 @@ impl Coordinator {
             self.or_fail(started);
         }
         self.tally.note_shortage(self.sessions.len() >= self.worker_limit() && self.schedule.has_ready_work());
-        if self.sessions.is_empty() && self.queued.is_empty() {
-            self.cx.workers.empty();
-            self.cx.verifiers.empty();
+        // One more than is foreseen, for a repair.
+        let foreseen = if self.sessions.len() + self.queued.len() > 0 && self.halt.is_none() {
+            self.schedule.unstarted() + 1
         } else {
-            // One more than is foreseen, for a repair.
-            self.cx.workers.stock((self.schedule.unstarted() + 1).min(self.worker_limit().div_ceil(4)));
-            self.cx.verifiers.stock(usize::from(self.cx.supply.config().check().is_some()));
-        }
+            0
+        };
+        self.cx.workers.stock(foreseen.min(self.worker_limit().div_ceil(4)));
     }
 
     fn start_session(&mut self, number: Number) -> Result<()> {

@@ -94,6 +94,8 @@ pub struct Queue {
     /// The largest batch. It grows with each green candidate and halves with a red batch.
     window: usize,
     verifiers: usize,
+    /// Checks that could begin at once.
+    ready: usize,
     last_id: u64,
     actions: Vec<Action>,
 }
@@ -112,6 +114,7 @@ impl Queue {
             landing: 0,
             window: FIRST_WINDOW,
             verifiers,
+            ready: verifiers,
             last_id: 0,
             actions: Vec::new(),
         };
@@ -149,8 +152,9 @@ impl Queue {
         self.waiting.is_empty() && self.building.is_none() && self.train.is_empty() && self.siding.is_empty()
     }
 
-    pub fn set_verifiers(&mut self, verifiers: usize) {
-        self.verifiers = verifiers;
+    /// A batch is formed only when a sandbox is `ready` for it, so on a busy machine batches grow by themselves.
+    pub fn set_verifiers(&mut self, verifiers: usize, ready: usize) {
+        (self.verifiers, self.ready) = (verifiers, ready);
     }
 
     /// The landing failed, and the run is ending.
@@ -302,6 +306,8 @@ impl Queue {
     fn build(&mut self) {
         let running = self.train.iter().chain(&self.siding).filter(|candidate| candidate.passed.is_none()).count();
         let free = self.verifiers.saturating_sub(running + usize::from(self.health != Health::Sound));
+        let is_starting = self.actions.iter().any(|action| matches!(action, Action::Check { .. }));
+        let free = free.min(self.ready.saturating_sub(is_starting.into()));
         if free == 0 {
             return;
         }

@@ -273,7 +273,7 @@ impl Simulation {
                 queued.into_iter().for_each(|number| self.schedule.set(number, Stage::Claimed));
             }
             (1, Some(number)) if self.queue.withdraw(number) => self.schedule.set(number, Stage::Begun),
-            _ => self.queue.set_verifiers(self.random.usize(1..=self.world.verifiers)),
+            _ => self.queue.set_verifiers(self.random.usize(1..=self.world.verifiers), self.random.usize(2..10)),
         }
     }
 }
