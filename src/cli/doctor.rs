@@ -55,12 +55,8 @@ async fn git(project: &Project) -> Result<String> {
     Ok(format!("work lands on {} as {} <{}>{signed}", project.full_name(&target), identity.name, identity.email))
 }
 
-/// The settings may be a stranger's, so what they open up stays closed.
 async fn sandbox(project: &Project) -> Result<String> {
-    let mut closed = project.clone();
-    (closed.config.sandbox.allow_hosts, closed.config.registries) = Default::default();
-    crate::gateway::Network::new(&project.config)?;
-    let ran = exec::try_out(&closed, "git --version", &Audience::on_stderr().events).await?;
+    let ran = exec::try_out(project, "git --version", &Audience::on_stderr().events).await?;
     match ran.failure {
         Some(failure) => bail!("git {failure} in the sandbox: {}", ran.output),
         None => Ok(format!("starts, with {}", ran.output.trim())),

@@ -12,6 +12,7 @@ use crate::{
     coordinator::{Project, exec},
     core::{
         config::{self, AgentKind, Config, Mode, Verify},
+        mistake::mistake,
         prompt,
         stack::{self, Language, Stack},
         text,
@@ -45,6 +46,12 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
         (Some(_), _) => {}
         (None, []) => project.config.sandbox.image = Some("buildpack-deps:stable".into()),
         (None, [only]) => project.config.sandbox.image = Some(only.image().into()),
+        (None, _) if project.path(DOCKERFILE).exists() => {
+            return Err(mistake(
+                format!("there is an {DOCKERFILE} that Atoll did not write just now"),
+                "remove it, or pass --image",
+            ));
+        }
         (None, _) => {
             create(&project, DOCKERFILE, &render(include_str!("../../images/starter.Dockerfile"))?)?;
             project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
@@ -108,6 +115,7 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
         say(format!("Trying `{setup}` in a sandbox."));
         let ran = exec::try_out(project, &setup, &Audience::on_stderr().events).await?;
         let hosts = text::list(&ran.refused);
+        let is_granted = yes && crate::gateway::are_public(&ran.refused).await;
         match ran.failure {
             None => say("It works."),
             Some(failure) if ran.refused.is_empty() => {
@@ -117,14 +125,15 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
                 ));
             }
             Some(_)
-                if yes || terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) =>
+                if is_granted
+                    || terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) =>
             {
                 say(format!("Allowed {hosts}."));
                 project.config.sandbox.allow_hosts.extend(ran.refused);
                 continue;
             }
             Some(_) => say(format!(
-                "{}\n`atoll init --yes` allows all that `setup` asks for.",
+                "{}\n`atoll init --yes` allows the public hosts that `setup` asks for.",
                 crate::gateway::advice(&ran.refused)
             )),
         }

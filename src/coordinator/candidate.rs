@@ -63,8 +63,18 @@ pub async fn build(cx: Arc<Context>, base: Commit, tip: Commit, submissions: Vec
     for submission in submissions {
         let (number, proposed) = (submission.issue.number, submission.proposed);
         let (onto, shared) = (last.map_or(base, |(commit, _)| commit), cx.clone());
-        match cx.supply.store.with(move |objects| look_over(objects, &shared.protected, &submission, onto, tip)).await?
+        let finding = match cx
+            .supply
+            .store
+            .with(move |objects| look_over(objects, &shared.protected, &submission, onto, tip))
+            .await
         {
+            Err(error) if !cx.is_disk_full(&error) => {
+                Finding::Faulty(Fault::Park(Park::Broken { cause: format!("its work cannot be merged: {error:#}") }))
+            }
+            finding => finding?,
+        };
+        match finding {
             Finding::Undecided => candidate.built.deferred.push(number),
             Finding::Faulty(fault) => candidate.faults.push((number, fault)),
             Finding::Fit { tree, message } => {

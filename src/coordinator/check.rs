@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, pool::Spare, sandbox::Ran, watch};
+use super::{Context, pool::Spare, sandbox::Ran};
 use crate::core::{commit::Commit, record::Work};
 
 /// A check that takes its sandbox down this often in a row has failed.
@@ -44,7 +44,7 @@ async fn once(cx: &Context, commit: Commit, mut first: Option<Spare>) -> Result<
             }
         };
         match attempt.await {
-            Err(error) if watch::is_disk_full(&error) => return Err(error),
+            Err(error) if cx.is_disk_full(&error) => return Err(error),
             Err(error) if losses == LOSSES => {
                 return Ok(Ran {
                     failure: Some("kept breaking its sandbox".into()),

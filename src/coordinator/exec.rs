@@ -46,7 +46,7 @@ async fn supply(
 ) -> Result<std::sync::Arc<Supply>> {
     project.repository.fetch_files(commit).await?;
     let progress = |text| events.notice(text);
-    let base = backend.prepare(supply::source(project, commit).await?, false, &progress).await?;
+    let base = backend.prepare(supply::source(project).await?, false, &progress).await?;
     Supply::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events).await
 }
 

@@ -85,6 +85,15 @@ impl Context {
     fn project(&self) -> &Project {
         &self.supply.project
     }
+
+    /// A sandbox can put any words in an error, so they are believed only if a write fails too.
+    fn is_disk_full(&self, error: &anyhow::Error) -> bool {
+        let has_room = |folder| {
+            tempfile::tempfile_in(folder).and_then(|mut file| std::io::Write::write_all(&mut file, &vec![1; 16 << 20]))
+        };
+        watch::speaks_of_full_disk(error)
+            && [self.project().repository.state_dir(), std::env::temp_dir()].into_iter().try_for_each(has_room).is_err()
+    }
 }
 
 type Message = Box<dyn FnOnce(&mut Coordinator) + Send>;
@@ -141,6 +150,7 @@ struct Coordinator {
     is_proposing_log: bool,
     tally: tally::Tally,
     halt: Option<Halt>,
+    ending: CancellationToken,
     /// Effects that must finish before the run ends, and those that need not.
     duties: JoinSet<Message>,
     chores: JoinSet<Message>,
@@ -198,7 +208,7 @@ impl Coordinator {
 
     fn end(&mut self, halt: Halt) {
         self.halt.get_or_insert(halt);
-        self.sessions.values().for_each(|seat| seat.stop.cancel());
+        self.ending.cancel();
         self.cancel_checks();
         self.cx.workers.stock(0);
         self.cx.verifiers.stock(0);

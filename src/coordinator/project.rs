@@ -53,7 +53,9 @@ pub struct Scope {
 fn read(path: &Path, limit: Size) -> Result<Option<String>> {
     let Ok(file) = path.metadata() else { return Ok(None) };
     let name = path.display();
-    if file.len() > limit.0 {
+    if !file.is_file() {
+        return Err(mistake(format!("{name} is not a plain file"), "is it the right one?"));
+    } else if file.len() > limit.0 {
         return Err(mistake(format!("{name} is larger than {limit}"), "is it the right file?"));
     }
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;

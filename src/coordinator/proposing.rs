@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result};
 use futures::FutureExt;
 
-use super::{Context, Coordinator, candidate, check, reporting};
+use super::{Context, Coordinator, candidate, check};
 use crate::{
     core::{
         commit::Commit,
@@ -39,12 +39,14 @@ impl Context {
         self.outside.tracker.as_ref().context("there is no tracker")?.propose(&proposal).await
     }
 
-    /// The remote's branch, and the work with what it holds beyond `ours`, if anything.
+    /// The remote's branch, and the work with what it holds beyond `ours`, if anything. `given` is where
+    /// it stood when its open pull request was last seen.
     async fn catch_up_with(
         &self,
         branch: &str,
         squash: Squash,
         ours: Commit,
+        given: Option<Commit>,
         tip: Commit,
     ) -> Result<(Option<Commit>, Option<Work>)> {
         let Some(theirs) = self.remote()?.fetch(branch).await? else { return Ok((None, None)) };
@@ -53,7 +55,6 @@ impl Context {
                 return Ok(None);
             }
             // What an older pull request left there is followed, so that no force is needed, but not taken over.
-            let given = objects.merge_base(theirs, ours).filter(|&given| !objects.is_ancestor(given, tip));
             given.map_or(Ok(squash.work.clone()), |given| objects.adopt(&squash, given, theirs, tip)).map(Some)
         });
         Ok((Some(theirs), work.await?))
@@ -80,9 +81,10 @@ impl Coordinator {
         let letter = letters::proposal(record, commit, config.check(), config.prices.as_ref(), record.told.is_some());
         let (squash, tip, own_key) =
             (Squash { work: work.clone(), ..self.squash_of(number) }, self.queue.tip(), key.clone());
+        let given = record.proposal.as_ref().filter(|proposal| proposal.pull.is_some()).map(|proposal| proposal.commit);
         let deliver = async move {
             let (branch, store) = (number.branch(), &cx.supply.store);
-            let (theirs, advanced) = cx.catch_up_with(&branch, squash, commit, tip).await?;
+            let (theirs, advanced) = cx.catch_up_with(&branch, squash, commit, given, tip).await?;
             let work = advanced.clone().unwrap_or(work);
             let (key, kept) = (own_key.clone(), work.clone());
             store.with(move |objects| objects.keep(&key, Some(&kept))).await?;
@@ -167,7 +169,7 @@ impl Coordinator {
         }
         let (cx, mut squash, tip, ours) = (self.cx.clone(), self.squash_of(number), self.queue.tip(), proposal.commit);
         let look = async move {
-            let (theirs, advanced) = cx.catch_up_with(&number.branch(), squash.clone(), ours, tip).await?;
+            let (theirs, advanced) = cx.catch_up_with(&number.branch(), squash.clone(), ours, Some(ours), tip).await?;
             squash.work = advanced.clone().unwrap_or(squash.work);
             // A tracker that is still working a merge out reports it as a conflict.
             let unmerged = cx.supply.store.with(move |objects| objects.merge(&squash, tip)).await?.unmerged;
@@ -215,21 +217,22 @@ impl Coordinator {
         }
         let done = self.database.memo::<String>("log proposal").ok().flatten();
         let roll = roll(self.cx.clone(), self.queue.tip(), entries, done);
-        self.duties.spawn(reporting(roll.map(Ok), |c, rolled| {
+        self.duty(self.ending.clone().run_until_cancelled_owned(roll).map(Ok), |c, rolled| {
             c.is_proposing_log = false;
             match rolled {
-                Ok((logged, done)) => {
+                None => {}
+                Some(Ok((logged, done))) => {
                     c.database.set_memo("log proposal", &done)?;
                     for key in logged {
                         c.update(&key, |record| record.landed.iter_mut().for_each(|landed| landed.unlogged = false))?;
                     }
                 }
-                Err(error) => {
+                Some(Err(error)) => {
                     c.warn_once(format!("The notes of merged issues are kept, but could not be proposed: {error:#}"))
                 }
             }
             Ok(())
-        }));
+        });
     }
 }
 

@@ -61,8 +61,8 @@ impl Session {
         while let Some(fresh) = sandbox.transpose()? {
             match self.work_in(fresh, &mut losses).await {
                 Ok(()) => break,
-                Err(error) if watch::is_disk_full(&error) => return Err(error),
-                Err(error) if losses == LOSSES => return Ok(Some(format!("{error:#}"))),
+                Err(error) if self.cx.is_disk_full(&error) => return Err(error),
+                Err(error) if losses == LOSSES => return Ok(Some(format!("its sandbox kept failing: {error:#}"))),
                 Err(error) => self.cx.events.warn(self.number, format!("{error:#}; going on from the last checkpoint")),
             }
             losses += 1;
@@ -196,8 +196,11 @@ impl Session {
         let mut unmerged = before.unmerged.clone();
         unmerged.retain(|given| checkpoint.unmerged.iter().any(|left| left.path == given.path));
         let (head, before, log) = (checkpoint.head, before.clone(), project.progress_file.clone());
-        let (work, changed, touched, large_files) = store
+        let held = sandbox.contents.repositories.entry(String::new()).or_default();
+        let had = held.commits.clone();
+        let (work, changed, touched, large_files, commits) = store
             .with(move |objects| {
+                let commits = objects.sent(head, &had)?;
                 let (base, changes) = objects.accept(head, &before).context("its commits cannot be used")?;
                 let is_work = |path: &String| *path != log;
                 let names = |changes: &[crate::git::trees::Change]| {
@@ -211,12 +214,14 @@ impl Session {
                     changed,
                     names(&changes),
                     checkout::large_files(objects, &fresh)?,
+                    commits,
                 ))
             })
             .await?;
+        held.head = Some(head);
+        held.commits.extend(commits);
         checkout::fetch_large_files(sandbox, &project.repository.git_dir, large_files).await?;
         self.keep(&work).await?;
-        sandbox.contents.repositories.entry(String::new()).or_default().head = Some(head);
         Ok((work, changed, touched))
     }
 

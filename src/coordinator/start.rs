@@ -69,8 +69,7 @@ pub async fn run(
     let (sender, inbox) = mpsc::unbounded_channel();
     let starting = async {
         let progress = |text| events.notice(text);
-        let base =
-            backend.prepare(supply::source(&project, project.repository.head().await?).await?, true, &progress).await?;
+        let base = backend.prepare(supply::source(&project).await?, true, &progress).await?;
         lock = Some(Lock::take(&project.repository.state_dir()).await?);
         let start = Start {
             project,
@@ -175,6 +174,7 @@ impl Start {
             courier: Default::default(),
             is_proposing_log: false,
             halt: None,
+            ending: CancellationToken::new(),
             duties: Default::default(),
             chores: Default::default(),
             warned: Default::default(),

@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    io::Seek,
+    io::{Seek, SeekFrom},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -68,8 +68,9 @@ pub fn owner(project: &Project, purpose: &'static str) -> Owner {
     Owner { id: fingerprint([format!("{repo} {made:?}")]), repo, purpose }
 }
 
-/// Where the image comes from: a name, or the user's Dockerfile beside the tracked files of `commit`.
-pub async fn source(project: &Project, commit: Commit) -> Result<Source> {
+/// Where the image comes from: a name, or the user's Dockerfile beside the files of HEAD. A build has the
+/// network, so it never sees another commit.
+pub async fn source(project: &Project) -> Result<Source> {
     let file = match (&project.config.sandbox.image, &project.config.sandbox.dockerfile) {
         (Some(name), _) => return Ok(Source::Image(name.clone())),
         (None, Some(file)) => file,
@@ -83,11 +84,17 @@ pub async fn source(project: &Project, commit: Commit) -> Result<Source> {
     let dockerfile = std::fs::read(project.path(file))
         .map_err(|error| mistake(format!("cannot read {file}: {error}"), "mend `dockerfile`"))?;
     let mut tracked = tempfile::tempfile()?;
-    project.repository.git(["archive", &commit.to_string()]).stdout(tracked.try_clone()?).run().await?;
-    let mut context = tar::Builder::new(tempfile::tempfile()?);
-    kit::add(&mut context, sandbox::DOCKERFILE.as_ref(), dockerfile.len() as u64, &dockerfile[..])?;
+    project.repository.git(["archive", "HEAD"]).stdout(tracked.try_clone()?).run().await?;
+    // Without the empty blocks that end an archive, so that the Dockerfile comes last and no tracked file replaces it.
     tracked.rewind()?;
-    std::io::copy(&mut tracked, context.get_mut())?;
+    let mut end = 0;
+    for entry in tar::Archive::new(&tracked).entries_with_seek()? {
+        end = entry.map(|entry| entry.raw_file_position() + entry.size().next_multiple_of(512))?;
+    }
+    tracked.set_len(end)?;
+    tracked.seek(SeekFrom::End(0))?;
+    let mut context = tar::Builder::new(tracked);
+    kit::add(&mut context, sandbox::DOCKERFILE.as_ref(), dockerfile.len() as u64, &dockerfile[..])?;
     Ok(Source::Context(context.into_inner()?))
 }
 

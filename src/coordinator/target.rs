@@ -57,9 +57,10 @@ pub struct Target {
     is_unborn: bool,
 }
 
-/// The holding branch, and the ref that says which commit of the target it was built on.
+/// The refs of verified work that waits for the user: its tip, and the commit of the target that it was built on.
+/// The holding branch only shows the first, since the user can commit to a branch.
 fn holding_refs(target: &str) -> [String; 2] {
-    [format!("refs/heads/{}", holding_branch(target)), format!("refs/atoll/held-on/{target}")]
+    [format!("refs/atoll/held/{target}"), format!("refs/atoll/held-on/{target}")]
 }
 
 /// Reads the target without changing or fetching anything. A branch that is yet to be made starts from HEAD.
@@ -166,12 +167,12 @@ impl Target {
         } else if self.seen.tip == before {
             return Ok(());
         }
-        self.settle().await?;
+        let settled = self.settle().await;
         if self.seen.branch != before {
             let seen = self.seen.clone();
             coordinator.tell(move |c| c.sighted(seen));
         }
-        Ok(())
+        settled
     }
 
     /// Brings the user's branch up to the tip, if their edits now allow.
@@ -220,15 +221,17 @@ impl Target {
     }
 
     async fn hold(&self, tip: Option<Commit>) -> Result<()> {
-        let [holding, held_on] = holding_refs(&self.name);
-        let repository = &self.project.repository;
-        if tip.is_none()
-            && (repository.resolve(&held_on).await?.is_none()
-                || repository.worktree_of(&holding_branch(&self.name)).await?.is_some())
-        {
+        let (repository, name) = (&self.project.repository, holding_branch(&self.name));
+        let ([held, held_on], branch) = (holding_refs(&self.name), format!("refs/heads/{name}"));
+        let [was_held, shown] = repository.resolve_all([&held, &branch]).await?;
+        if tip.or(was_held).is_none() {
             return Ok(());
         }
-        repository.set_refs(&[(&holding, tip), (&held_on, tip.map(|_| self.seen.branch))]).await
+        let mut refs = vec![(held.as_str(), tip), (held_on.as_str(), tip.map(|_| self.seen.branch))];
+        if (shown.is_none() || shown == was_held) && repository.worktree_of(&name).await?.is_none() {
+            refs.push((&branch, tip));
+        }
+        repository.set_refs(&refs).await
     }
 
     async fn push(&mut self, remote: &Remote, to: Commit) -> Result<Outcome> {

@@ -70,10 +70,12 @@ pub fn describe(strain: Strain, config: &Config) -> Option<String> {
 
 /// Whether an error is the machinery's, to be retried, rather than the work's, to be charged.
 pub fn is_machinery(error: &anyhow::Error) -> bool {
-    is_disk_full(error) || error.is::<crate::link::Closed>() || error.chain().any(|cause| cause.is::<std::io::Error>())
+    speaks_of_full_disk(error)
+        || error.is::<crate::link::Closed>()
+        || error.chain().any(|cause| cause.is::<std::io::Error>())
 }
 
-pub fn is_disk_full(error: &anyhow::Error) -> bool {
+pub fn speaks_of_full_disk(error: &anyhow::Error) -> bool {
     let text = format!("{error:#}").to_lowercase();
     ["no space left on device", "disk is full", "disk quota exceeded"].iter().any(|sign| text.contains(sign))
 }

@@ -93,7 +93,7 @@ impl Coordinator {
         if let Some(park) = self.facts.record(number).exhausted(&self.cx.supply.config().limits) {
             return self.park(number, park);
         }
-        let (lane, stop) = (free_lane(self.sessions.values().map(|seat| seat.lane)), CancellationToken::new());
+        let (lane, stop) = (free_lane(self.sessions.values().map(|seat| seat.lane)), self.ending.child_token());
         self.sessions
             .insert(number, Seat { stop: stop.clone(), lane, iteration_began: Instant::now(), is_stale: false });
         self.cx.events.emit(number, What::Started { title, lane });

@@ -35,6 +35,10 @@ impl HostRule {
         Self { host: normal(host), port: Some(port).filter(|port| ![80, 443].contains(port)) }
     }
 
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     fn reach(&self, host: &str, port: u16) -> Reach {
         match self.host.strip_prefix('*') {
             _ if !self.port.map_or([80, 443].contains(&port), |own| own == port) => Reach::Nowhere,

@@ -32,9 +32,14 @@ pub fn measure(before: &[u8], after: &[u8], own: Option<&str>) -> Notes {
     if let Some(all) = reworded.filter(|all| !all.trim().is_empty()) {
         return Notes::Reworded(all.to_owned());
     }
-    // An agent that overwrites the file has written all of it, even the lines that old entries have too.
-    if before.lines().count() > 2 * after.lines().count() && !before.contains(after.trim()) {
-        return Notes::Added(after);
+    // Where an agent has overwritten or trimmed the file, a diff would drop the lines that old entries have too.
+    if before.lines().count() > 2 * after.lines().count() {
+        let old: std::collections::HashSet<_> = entries(&before).collect();
+        let mut new: Vec<_> = entries(&after).filter(|entry| !old.contains(entry)).collect();
+        new.reverse();
+        let unseen =
+            |entry: &&str| old.iter().find_map(|old| entry.strip_prefix(old)).unwrap_or(entry).trim_start().to_owned();
+        return Notes::Added(ended(new.iter().take(1000).map(unseen).collect::<Vec<_>>().join("\n\n")));
     }
     let diff = TextDiff::configure().timeout(Duration::from_secs(5)).diff_lines(&before, &after);
     let inserted = diff.iter_all_changes().filter(|change| change.tag() == ChangeTag::Insert);
@@ -130,6 +135,7 @@ mod tests {
         assert_eq!(measure(b"a\r\nb\r\n", b"a\nb\nnew\n", None), added("new\n"));
         assert_eq!(measure(b"a\nb\n", b"", None), added(""));
         assert_eq!(measure(b"a\nL:\nb\nc\nd\ne\nf\n", b"x\nL:\ny\n", None), added("x\nL:\ny\n"));
+        assert_eq!(measure(b"## 1\na\nb\nc\nd\n## 2\ne\n", b"## 2\ne\nnew\n", None), added("new\n"));
         assert_eq!(measure(b"old\nteh\n", b"old\nthe\n", Some("teh\n")), Notes::Reworded("the\n".into()));
     }
 

@@ -29,6 +29,7 @@ const RUNNERS: [(&str, &str); 6] = [
 ];
 const INTERPRETERS: [&str; 11] =
     ["sh", "bash", "zsh", "dash", "source", ".", "python", "python3", "node", "ruby", "perl"];
+const WRAPPERS: [&str; 7] = ["run", "exec", "env", "time", "nice", "xvfb-run", "tsx"];
 const SCRIPT_ENDINGS: [&str; 4] = [".sh", ".bash", ".ps1", ".mk"];
 /// `package.json` keys that set up git hooks, and scripts that a package manager runs unasked.
 const HOOK_KEYS: [&str; 3] = ["husky", "simple-git-hooks", "lint-staged"];
@@ -59,10 +60,16 @@ pub fn scripts(command: &str) -> Vec<String> {
         let words: Vec<_> = words(simple).collect();
         for (place, &word) in words.iter().enumerate().filter(|(_, word)| !word.starts_with('-')) {
             let before = words[..place].iter().rev().find(|word| !word.starts_with('-') || ["-m", "-c"].contains(word));
-            let is_run = match before {
-                None => word.contains('/'),
-                Some(program) => INTERPRETERS.contains(&program.rsplit('/').next().unwrap_or(program)),
-            };
+            let is_wrapper = |word: &str| WRAPPERS.contains(&word) || word.starts_with(|c: char| c.is_ascii_digit());
+            // A pattern names one file, so it does no harm if this is in fact a folder.
+            let has_no_ending = word.rsplit_once('/').is_some_and(|(_, name)| !name.is_empty() && !name.contains('.'));
+            let is_run = has_no_ending
+                || match before {
+                    Some(program) if !is_wrapper(program) => {
+                        INTERPRETERS.contains(&program.rsplit('/').next().unwrap_or(program))
+                    }
+                    _ => word.contains(['/', '.']),
+                };
             let path = word.trim_start_matches("/work/").trim_start_matches("./");
             let is_local = word.starts_with("./") && !path.ends_with(['/', '.']) && !path.is_empty();
             if is_run || is_local || SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending)) {
@@ -153,6 +160,13 @@ mod tests {
         held.split(' ').for_each(|path| assert!(rules.covers(path, false), "{path}"));
         let free = "requirements.txt tests/test_a.py pytest src/prompt.md .github/CODEOWNERS ci/other";
         free.split(' ').for_each(|path| assert!(!rules.covers(path, false), "{path}"));
+    }
+
+    #[test]
+    fn a_script_is_found_behind_wrappers() {
+        for command in ["CI=1 ci/run", "timeout 600 ci/run", "bash -o pipefail ci/run", "uv run ci/run.py"] {
+            assert_eq!(scripts(command).last().map(|script| &script[..6]), Some("ci/run"), "{command}");
+        }
     }
 
     #[test]

@@ -151,7 +151,7 @@ pub enum Park {
         url: String,
     },
     Stopped,
-    /// Its sandbox failed or broke the rules, again and again.
+    /// Its sandbox failed again and again, or its work cannot be used.
     Broken {
         cause: String,
     },
@@ -350,7 +350,7 @@ impl Record {
             Park::Removed => "it landed, but its commit is no longer on the branch".into(),
             Park::Declined { url } => format!("its pull request was closed unmerged: {url}"),
             Park::Stopped => "someone stopped it".into(),
-            Park::Broken { cause } => format!("its sandbox kept failing: {cause}"),
+            Park::Broken { cause } => cause.clone(),
         }
     }
 }

@@ -111,6 +111,15 @@ pub fn advice(refused: &[HostRule]) -> String {
     format!("The sandbox refused a connection. To allow it, add to [sandbox] in atoll.toml: allow_hosts = [{hosts}]")
 }
 
+/// Whether none of these exact rules would open the user's own network.
+pub async fn are_public(rules: &[HostRule]) -> bool {
+    let is_public = async |rule: &HostRule| {
+        let found = tokio::net::lookup_host((rule.host(), 0)).await;
+        found.into_iter().flatten().all(|address| crate::core::hosts::Reach::Public.covers(address.ip()))
+    };
+    futures::future::join_all(rules.iter().map(is_public)).await.into_iter().all(|is_public| is_public)
+}
+
 fn bad_gateway(error: anyhow::Error) -> Response {
     (StatusCode::BAD_GATEWAY, format!("Atoll: {error:#}\n")).into_response()
 }

@@ -14,6 +14,7 @@ use crate::core::{
 };
 
 const FILE: i32 = 0o100644;
+const MERGE: &str = "Merge the target branch";
 const STAGE_BITS: u16 = 0x3000;
 
 /// What is merged.
@@ -46,15 +47,21 @@ impl Objects {
         let mut unmerged = Vec::new();
         let conflicts = index.conflicts()?.collect::<Result<Vec<_>, _>>()?;
         for conflict in conflicts {
-            let sides = [&conflict.ancestor, &conflict.our, &conflict.their];
-            for (side, stage) in sides.into_iter().zip(1..).filter_map(|(side, stage)| Some((side.as_ref()?, stage))) {
-                let path = String::from_utf8_lossy(&side.path).into_owned();
+            let mut sides = [conflict.ancestor, conflict.our, conflict.their];
+            for (side, stage) in sides.iter_mut().zip(1..).filter_map(|(side, stage)| Some((side.as_mut()?, stage))) {
+                let mut path = String::from_utf8_lossy(&side.path).into_owned();
                 _ = index.conflict_remove(path.as_ref());
+                // A file that stands where the other side has a folder moves aside, as git has it.
+                if index.find_prefix(format!("{path}/")).is_ok() {
+                    path += "~file";
+                    side.path = path.clone().into();
+                }
                 unmerged.push(Unmerged { path, stage, mode: side.mode, blob: side.id.to_string() });
             }
-            let marked = conflict.our.as_ref().zip(conflict.their.as_ref());
-            let marked = marked.and_then(|(ours, theirs)| self.marked(conflict.ancestor.as_ref(), ours, theirs).ok());
-            if let Some(shown) = conflict.our.or(conflict.their) {
+            let [ancestor, our, their] = sides;
+            let marked = our.as_ref().zip(their.as_ref());
+            let marked = marked.and_then(|(ours, theirs)| self.marked(ancestor.as_ref(), ours, theirs).ok());
+            if let Some(shown) = our.or(their) {
                 index.add(&IndexEntry { id: marked.unwrap_or(shown.id), flags: shown.flags & !STAGE_BITS, ..shown })?;
             }
         }
@@ -103,7 +110,13 @@ impl Objects {
         let head = match squash.work.base == tip {
             true if tree == self.tree_of(own)? => own,
             true => self.commit(tree, &[own], message::LEFTOVERS)?,
-            false => self.commit(tree, &[own, tip], "Merge the target branch")?,
+            false if self.is_ancestor(squash.work.base, tip) => self.commit(tree, &[own, tip], MERGE)?,
+            // The target was rewritten. What it dropped must leave this branch's history, or could come back from there.
+            false => {
+                let moved = self.commit(tree, &[tip], message::LEFTOVERS)?;
+                let head = if unmerged.is_empty() { moved } else { self.commit(tree, &[moved, tip], MERGE)? };
+                return Ok(Work { head, unmerged, ..Work::at(tip) });
+            }
         };
         Ok(Work { head, base: tip, earlier_base: Some(squash.work.base), unmerged })
     }

@@ -70,7 +70,9 @@ impl Store {
             Err(_) => _ = fs::remove_file(path.join("shallow")),
         }
         // A bare repository has no other way to learn of `merge=union`.
-        fs::write(path.join("info/attributes"), fs::read(repository.root.join(".gitattributes")).unwrap_or_default())?;
+        let attributes =
+            Some(repository.root.join(".gitattributes")).filter(|file| file.is_file() && !file.is_symlink());
+        fs::write(path.join("info/attributes"), attributes.map(fs::read).transpose()?.unwrap_or_default())?;
         Self::at(path, repository.identity())
     }
 
@@ -133,13 +135,15 @@ impl Store {
             "-q",
             "--strict",
         ]);
-        unpack
+        let unpack = unpack
             .env("LC_ALL", "C")
             .env("GIT_ALLOC_LIMIT", (2 * FILE_LIMIT).to_string())
             .stdin(pack)
-            .expendable()
-            .run()
+            .bounded(2 << 30)
+            .run();
+        tokio::time::timeout(std::time::Duration::from_mins(10), unpack)
             .await
+            .context("the commits take too long to unpack")?
     }
 
     /// Gives the user's repository what it lacks of `commit`, where it has `known`.
@@ -240,6 +244,21 @@ impl Objects {
         let sides = work.unmerged.iter().filter(|side| side.mode != trees::SUBMODULE as u32);
         parcel.objects.extend(sides.filter_map(|side| Oid::from_str(&side.blob).ok()).filter(|&id| objects.insert(id)));
         Ok(parcel)
+    }
+
+    /// The commits up to `head` that a sandbox has made on top of those it `had`. It must have sent each: one
+    /// that it merely names would be found among the user's, and its next sandbox would be given that.
+    pub fn sent(&self, head: Commit, had: &HashSet<Commit>) -> Result<HashSet<Commit>> {
+        let (mut made, mut pending) = (HashSet::new(), vec![head]);
+        while let Some(commit) = pending.pop() {
+            if !had.contains(&commit) && made.insert(commit) {
+                let name = commit.to_string();
+                let loose = self.git.path().join("objects").join(&name[..2]).join(&name[2..]);
+                ensure!(loose.exists(), "it builds on commit {}, which it was never given", commit.short());
+                pending.extend(self.git.find_commit(commit.0)?.parent_ids().map(Commit));
+            }
+        }
+        Ok(made)
     }
 
     /// Checks the commit that a sandbox says is its work now, and finds the target's commit that it holds.

@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tokio::process::{Child, Command};
 
-pub struct Git(Command);
+pub struct Git {
+    command: Command,
+    memory: Option<u64>,
+}
 
 impl Git {
     pub fn new(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -25,21 +28,21 @@ impl Git {
         #[cfg(unix)]
         git.process_group(0);
         git.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self(git)
+        Self { command: git, memory: None }
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        self.0.env(name, value);
+        self.command.env(name, value);
         self
     }
 
     pub fn stdin(mut self, source: impl Into<Stdio>) -> Self {
-        self.0.stdin(source);
+        self.command.stdin(source);
         self
     }
 
     pub fn stdout(mut self, sink: impl Into<Stdio>) -> Self {
-        self.0.stdout(sink);
+        self.command.stdout(sink);
         self
     }
 
@@ -52,19 +55,32 @@ impl Git {
 
     /// Ends it if its future is dropped. Only for commands that hold no lock.
     pub fn expendable(mut self) -> Self {
-        self.0.kill_on_drop(true);
+        self.command.kill_on_drop(true);
         self
     }
 
+    /// For a command that reads what a sandbox made. Only Linux can hold it to `memory` bytes.
+    pub fn bounded(self, memory: u64) -> Self {
+        Self { memory: Some(memory), ..self }.expendable()
+    }
+
     pub fn spawn(&mut self) -> Result<Child> {
-        self.0.spawn().context("cannot run git\nhint: install it, and put it on the PATH")
+        let child = self.command.spawn().context("cannot run git\nhint: install it, and put it on the PATH")?;
+        #[cfg(target_os = "linux")]
+        if let Some((limit, pid)) =
+            self.memory.zip(child.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32)))
+        {
+            let limit = rustix::process::Rlimit { current: Some(limit), maximum: Some(limit) };
+            _ = rustix::process::prlimit(Some(pid), rustix::process::Resource::Data, limit);
+        }
+        Ok(child)
     }
 
     pub async fn bytes(mut self) -> Result<Vec<u8>> {
         let output = self.spawn()?.wait_with_output().await?;
         if !output.status.success() {
             let verb = self
-                .0
+                .command
                 .as_std()
                 .get_args()
                 .map(OsStr::to_string_lossy)

@@ -47,6 +47,7 @@ pub struct Difference {
     pub changes: Vec<Change>,
     pub new_trees: Vec<Oid>,
     visited: usize,
+    path_bytes: usize,
 }
 
 pub fn compare(repository: &Repository, old: Option<Oid>, new: Oid) -> Result<Difference> {
@@ -81,6 +82,8 @@ impl Difference {
             self.visited += 1;
             ensure!(self.visited <= PATH_LIMIT, "more than {PATH_LIMIT} paths change");
             let path = [folder, entry.name_bytes()].concat();
+            self.path_bytes += path.len();
+            ensure!(self.path_bytes <= 200 * PATH_LIMIT, "the paths that change are too long in all");
             ensure!(path.len() < 4096, "a path is longer than 4096 bytes");
             let [old_tree, new_tree] =
                 [before, after].map(|side| side.filter(|side| side.mode == FOLDER).map(|side| side.id));

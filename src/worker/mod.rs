@@ -23,7 +23,10 @@ use tokio_util::io::ReaderStream;
 
 use crate::{
     agent::{self, Agent, Voice, process::Launcher},
-    core::progress,
+    core::{
+        progress,
+        signal::{self, Signal},
+    },
     link::{self, Checkpoint, Dialer, Exit, Iteration, Link, Order, Report, WORKTREE},
 };
 
@@ -106,7 +109,7 @@ impl Worker {
         }
         let strain = gauge.strain();
         let notes = progress::measure(&log_before, &log(), iteration.own_entry.as_deref());
-        let claimed = said.as_deref().is_ok_and(|said| crate::core::signal::read(said).is_some());
+        let claimed = said.as_deref().is_ok_and(|said| signal::read(said) == Some(Signal::Complete));
         let (head, unmerged) = worktree::commit_all(claimed).await?;
         let pack = worktree::pack(head, iteration.known).await?;
         self.link.sender.send(Report::Checkpoint(Checkpoint { head, unmerged, notes, said, strain })).await?;

@@ -125,8 +125,13 @@ pub async fn commit_all(claimed: bool) -> Result<(Commit, Vec<Unmerged>)> {
         let head = status.split('\0').find_map(|line| line.strip_prefix("# branch.oid "));
         return Ok((head.context("git status named no commit")?.parse()?, Vec::new()));
     }
-    let mut unmerged = if merging { unmerged().await? } else { Vec::new() };
-    unmerged.retain(|entry| !claimed || has_markers(&entry.path));
+    let unmerged = if merging { unmerged().await? } else { Vec::new() };
+    // A conflict that never had markers, such as over a deleted or a binary file, is settled only by `git add`.
+    let sides = |path: &str| {
+        unmerged.iter().filter(|entry| entry.path == path && entry.stage > 1 && entry.mode != 0o120000).count()
+    };
+    let is_open = |entry: &&Unmerged| !claimed || sides(&entry.path) < 2 || !is_clean_text(&entry.path);
+    let unmerged: Vec<_> = unmerged.iter().filter(is_open).cloned().collect();
     if unmerged.is_empty() {
         git(&["add", "-A"]).await?;
         git(&["commit", "-q", "--allow-empty", "-m", crate::core::message::LEFTOVERS]).await?;
@@ -150,8 +155,9 @@ async fn unmerged() -> Result<Vec<Unmerged>> {
     Ok(git(&["ls-files", "-u", "-z"]).await?.split('\0').filter_map(parse).collect())
 }
 
-fn has_markers(path: &str) -> bool {
-    fs::read(Path::new(WORKTREE).join(path)).is_ok_and(|content| crate::core::text::conflict_markers(&content) > 0)
+fn is_clean_text(path: &str) -> bool {
+    fs::read(Path::new(WORKTREE).join(path))
+        .is_ok_and(|content| !content.contains(&0) && crate::core::text::conflict_markers(&content) == 0)
 }
 
 /// The objects that lead from `known` to `head`. Nothing at all, if there are none.

@@ -89,6 +89,27 @@ fn an_agent_that_aborts_the_merge_undoes_nobodys_work() {
 }
 
 #[test]
+fn a_conflict_with_no_markers_stays_open_until_the_agent_settles_it() {
+    let agent = r#"
+        case $n-$ATOLL_ITERATION in
+        1-1) gate first; mkdir place; echo theirs >place/inside; git rm -q doomed; finish ;;
+        2-1) gate second; echo ours | tee place >>doomed; finish ;;
+        2-2) echo '<promise>COMPLETE</promise>' ;;
+        2-3) git ls-files -u | grep -q doomed; git rm -qf doomed; mv place~file place/ours; finish ;;
+        esac"#;
+    let repo = Repo::new(2, agent);
+    repo.write("doomed", "old\n");
+    repo.commit("A file");
+    let (mut gate, mut run) = (Gate::open_to(&repo), repo.spawn(&[]));
+    let second = gate.wait_for("second");
+    gate.wait_for("first");
+    run.until(json!({ "event": "landed" }));
+    drop(second);
+    run.finish().expect(0);
+    assert_eq!(repo.sh("git ls-files doomed 'place*'"), "place/inside\nplace/ours");
+}
+
+#[test]
 fn work_that_cannot_land_is_parked_with_its_reason_and_the_rest_goes_on() {
     let agent = format!(
         r#"case $n in

@@ -103,19 +103,27 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
         blob=$(echo x | git hash-object -w --stdin); tree=$(printf '100644 blob %s\tconfig\n' $blob | git mktree)
         case $n in
         1) name=.GiT ;; 2) name=.. ;; 3) name=$(printf 'a\033[2Jb') ;;
+        5) name=fine ;;
         4) name=bomb; for depth in 1 2 3 4 5 6 7 8 9; do tree=$(for i in 0 1 2 3 4 5 6 7 8 9; do printf '040000 tree %s\t%s\n' $tree $i; done | git mktree); done ;;
         esac
         head=$(git commit-tree -p HEAD -m Evil $( (git ls-tree HEAD; printf '040000 tree %s\t%s\n' $tree "$name") | git mktree))
+        if [ $n = 5 ]; then head=$(git cat-file commit $head | sed "2a parent $SECRET" | git hash-object -wt commit --stdin); echo $head >>.git/shallow; fi
         printf '#!/bin/sh\ncase "$*" in *status*) printf "\\043 branch.oid %s" ;; *) exec /usr/bin/git "$@" ;; esac' $head >/usr/local/bin/git
         chmod +x /usr/local/bin/git; echo '<promise>COMPLETE</promise>'"#;
-    let repo = Repo::new(4, agent);
+    let repo = Repo::new(5, agent);
     repo.write("Dockerfile", format!("FROM {}\nRUN chmod 777 /usr/local/bin", crate::support::repo::IMAGE));
     repo.write(
         "atoll.toml",
         repo.read("atoll.toml").replace("sandbox.image =", "sandbox.dockerfile = 'Dockerfile'\n#"),
     );
-    repo.set("limits.issue_iterations = 1").atoll(&[]).expect(3).says("4 parked");
-    for (issue, cause) in [(1, "hasDotgit"), (2, "hasDotdot"), (3, "control character"), (4, "paths change")] {
+    let secret = repo.sh("git commit-tree -m 'On another branch' HEAD^{tree}");
+    repo.set(&format!("limits.issue_iterations = 1\nsandbox.env.SECRET = '{secret}'"))
+        .atoll(&[])
+        .expect(3)
+        .says("5 parked");
+    for (issue, cause) in
+        [(1, "hasDotgit"), (2, "hasDotdot"), (3, "control character"), (4, "paths change"), (5, "never given")]
+    {
         let reason = repo.status(issue)["reason"].to_string();
         assert!(reason.contains("refused") && reason.contains(cause), "{reason}");
     }

@@ -150,6 +150,8 @@ fn each_sandbox_gets_a_fresh_postgresql_on_its_loopback() {
 fn a_dockerfile_sees_only_tracked_files_and_keeps_its_user_path_and_home() {
     let repo = project("");
     repo.write("atoll.toml", "sandbox.dockerfile = 'Dockerfile'");
+    repo.write(".atoll.Dockerfile", "FROM not the approved one");
+    repo.commit("A decoy");
     repo.write("ignored-secret", "");
     let tool = "RUN mkdir -m 700 -p /root/.tool && printf '#!/bin/sh\\necho tool' >/root/.tool/tool && chmod 700 /root/.tool/tool";
     repo.write(

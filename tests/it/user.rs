@@ -88,6 +88,16 @@ fn verified_work_waits_on_a_branch_while_their_files_are_in_the_way() {
 }
 
 #[test]
+fn their_commit_on_the_holding_branch_is_neither_landed_unchecked_nor_lost() {
+    let repo = Repo::new(1, SIMPLE);
+    repo.sh("echo mine >>progress.txt");
+    repo.atoll(&[]).expect(3);
+    repo.sh("git stash -q; git switch -q atoll/ready/main; touch broken; git add broken; git commit -qm Theirs; git switch -q main");
+    repo.atoll(&[]).expect(0);
+    assert_eq!(repo.sh("git ls-files broken file-1; git log -1 --format=%s atoll/ready/main"), "file-1\nTheirs");
+}
+
+#[test]
 fn a_rebase_in_progress_is_left_alone() {
     let (repo, mut gate) = gated();
     repo.sh("git commit -qm Reword --allow-empty");

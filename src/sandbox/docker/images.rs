@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs::File, io::Seek, path::PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bollard::{
     auth::DockerCredentials,
     models::{ContainerConfig, ContainerCreateBody, ImageInspect, ImageSummary},
@@ -229,16 +229,16 @@ impl Daemon {
 /// The images that the context's Dockerfile starts from.
 fn base_images(mut context: &File) -> Result<Vec<String>> {
     context.rewind()?;
+    let mut dockerfile = String::new();
     for entry in tar::Archive::new(context).entries_with_seek()? {
         let entry = entry?;
         if entry.path_bytes() == DOCKERFILE.as_bytes() {
-            let dockerfile = std::io::read_to_string(entry)?;
-            let stages = dockerfile.lines().map(str::split_whitespace).filter_map(|mut words| {
-                words.next().filter(|word| word.eq_ignore_ascii_case("from"))?;
-                words.find(|word| !word.starts_with("--")).map(String::from)
-            });
-            return Ok(stages.collect());
+            dockerfile = std::io::read_to_string(entry).unwrap_or_default();
         }
     }
-    bail!("the build context has no Dockerfile")
+    let stages = dockerfile.lines().map(str::split_whitespace).filter_map(|mut words| {
+        words.next().filter(|word| word.eq_ignore_ascii_case("from"))?;
+        words.find(|word| !word.starts_with("--")).map(String::from)
+    });
+    Ok(stages.collect())
 }
