@@ -61,9 +61,13 @@ impl Project {
 
     /// An issue's change as a patch: what landed, or what would.
     pub async fn diff(&self, facts: &Facts, number: Number) -> Result<String> {
-        let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
-        let range = match (facts.landing(planned), &facts.record(number).work) {
-            (Some(landing), _) => format!("{0}^..{0}", landing.commit),
+        let closed = || facts.records.values().filter(|own| own.number == number).find_map(|own| own.landed.as_ref());
+        let landed = match facts.plan.issues.get(&number) {
+            Some(planned) => facts.landing(planned).map(|landing| landing.commit),
+            None => Some(closed().ok_or_else(|| self.no_such_issue(number))?.commit),
+        };
+        let range = match (landed, &facts.record(number).work) {
+            (Some(commit), _) => format!("{commit}^..{commit}"),
             (None, Some(work)) => format!("{}..{}", work.base, work.head),
             (None, None) => return Ok(String::new()),
         };
