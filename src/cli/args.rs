@@ -3,12 +3,12 @@
 use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
     coordinator::Project,
     core::{
-        config::{AgentKind, Mode, Provider, ProviderKind, Verify, WebUrl, WireApi},
+        config::{AgentKind, Mode, Provider, ProviderKind, TrackerKind, Verify, WebUrl, WireApi},
         issue::Number,
         mistake::mistake,
     },
@@ -47,7 +47,12 @@ pub enum Command {
     Demo {
         /// Where to make the sample project [default: a new temporary folder]
         folder: Option<PathBuf>,
+        /// How to show the run
+        #[arg(long, env = "ATOLL_UI", default_value = "auto")]
+        ui: Ui,
     },
+    /// Keep running: take up new issues as they come, and serve the dashboard
+    Serve(Serve),
     /// Check Docker, git, credentials and configuration
     Doctor(Settings),
     /// Show where things stand, and why
@@ -101,6 +106,9 @@ pub struct Run {
     /// Show the plan and the first prompt, and spend nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// How to show the run
+    #[arg(long, env = "ATOLL_UI", default_value = "auto")]
+    pub ui: Ui,
     /// Print events as JSON, one a line
     #[arg(long, alias = "stream-events", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true, value_name = "BOOL")]
     pub json: Option<bool>,
@@ -115,6 +123,42 @@ pub struct Run {
     pub list_models: bool,
     #[arg(long, hide = true)]
     pub init: bool,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Ui {
+    /// A live view in a terminal, and plain lines elsewhere
+    #[default]
+    #[value(alias = "tui")]
+    Auto,
+    /// A line for each event
+    #[value(alias = "classic")]
+    Plain,
+    #[value(skip)]
+    Json,
+}
+
+#[derive(Args)]
+#[command(after_help = "ATOLL_TOKEN is the dashboard's token [default: one made on the first start].\n\
+    With ATOLL_REPO_URL, that repository is cloned into the working folder.")]
+pub struct Serve {
+    /// Where to serve the dashboard
+    #[arg(long, env = "ATOLL_LISTEN", default_value = "127.0.0.1:7878", value_name = "ADDRESS")]
+    pub listen: String,
+    /// Where people reach it, if that is through a proxy
+    #[arg(long, env = "ATOLL_PUBLIC_URL", value_name = "URL")]
+    pub public_url: Option<WebUrl>,
+    /// The kind of tracker to poll [default: from atoll.toml or the remote]
+    #[arg(long, env = "ATOLL_TRACKER", value_name = "KIND")]
+    pub tracker: Option<TrackerKind>,
+    /// Serve a sample project, made in ./atoll-demo, unless ATOLL_REPO_URL is set
+    #[arg(long, env = "ATOLL_DEMO")]
+    pub demo: bool,
+    /// Print events as JSON, one a line
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub settings: Settings,
 }
 
 #[derive(Args, Clone, Default)]

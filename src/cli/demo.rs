@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Exit, run, terminal::say};
+use super::{Exit, args::Ui, run, terminal::say};
 use crate::{
     coordinator::Project,
     core::{config::Config, digest::fingerprint, mistake::mistake},
@@ -30,11 +30,11 @@ const PROGRAMS: [&str; 6] = ["sh", "git", "cat", "mkdir", "sed", "sleep"];
 /// For hosts whose own programs do not run in a Linux container.
 const STOCK_IMAGE: &str = "buildpack-deps:stable-scm";
 
-pub async fn demo(folder: Option<PathBuf>) -> Result<Exit> {
+pub async fn demo(folder: Option<PathBuf>, ui: Ui) -> Result<Exit> {
     let project = make(folder).await?;
     let folder = project.repository.root.display().to_string();
     say("This is a demo. The containers, merges and checks are real, but the agent is a script: no model is called.\n");
-    let exit = run::work(project, false).await?;
+    let exit = run::work(project, ui).await?;
     say(format!(
         "\nThe result is in {folder}\nTry `git log --stat`, `cat progress.txt`, `atoll status` and `atoll logs 5` there."
     ));
@@ -70,7 +70,7 @@ pub async fn make(folder: Option<PathBuf>) -> Result<Project> {
 }
 
 /// On Linux, an image of the host's own programs, so that the demo needs no registry.
-async fn image() -> Result<String> {
+pub async fn image() -> Result<String> {
     let daemon =
         Daemon::connect(&Config::default(), Owner { repo: String::new(), id: String::new(), purpose: "demo" }).await?;
     if !cfg!(target_os = "linux") || daemon.arch() != std::env::consts::ARCH {

@@ -7,6 +7,8 @@ mod exec;
 mod init;
 mod issue;
 mod run;
+mod screen;
+mod serve;
 mod terminal;
 
 use std::process::ExitCode;
@@ -87,7 +89,8 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
     match cli.command.unwrap_or(Command::Run(cli.run)) {
         Command::Run(args) => return run::run(args).await,
         Command::Exec(args) => return exec::exec(args).await,
-        Command::Demo { folder } => return demo::demo(folder).await,
+        Command::Serve(args) => return serve::serve(args).await,
+        Command::Demo { folder, ui } => return demo::demo(folder, ui).await,
         Command::Doctor(settings) => return doctor::doctor(settings).await,
         Command::Init { settings, yes } => init::init(settings, yes).await?,
         Command::Status { issue, json } => issue::status(&last_run().await?, issue, json).await?,

@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::{
     Exit,
-    args::Run,
-    init, project,
+    args::{Run, Ui},
+    init, project, screen,
     terminal::{self, Audience},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         text,
     },
     store::transcripts::Transcripts,
-    ui::report,
+    ui::{report, tui::View},
 };
 
 pub async fn run(args: Run) -> Result<Exit> {
@@ -41,7 +41,7 @@ pub async fn run(args: Run) -> Result<Exit> {
     if args.dry_run {
         return dry_run(&project).await.map(|()| Exit::DONE);
     }
-    work(project, args.json == Some(true)).await
+    work(project, if args.json == Some(true) { Ui::Json } else { args.ui }).await
 }
 
 /// An audience that keeps the transcripts.
@@ -51,10 +51,18 @@ pub fn audience(project: &Project) -> Audience {
     audience
 }
 
-pub async fn work(project: Project, json: bool) -> Result<Exit> {
+pub async fn work(project: Project, ui: Ui) -> Result<Exit> {
     let mut audience = audience(&project);
-    audience.add(if json { terminal::print_json } else { terminal::print_lines });
     let stop = terminal::interruptions(&audience.events)?;
+    match ui {
+        Ui::Json => audience.add(terminal::print_json),
+        Ui::Auto if screen::is_available() => {
+            let (runtime, view, stop) =
+                (tokio::runtime::Handle::current(), View::new(project.config.prices), stop.clone());
+            audience.add(move |feed| screen::show(&runtime, feed, view, &stop));
+        }
+        Ui::Auto | Ui::Plain => audience.add(terminal::print_lines),
+    }
     let Some(outcome) = coordinator::run(project, Lifetime::Backlog, audience.events.clone(), stop).await? else {
         return Ok(Exit::INTERRUPTED);
     };

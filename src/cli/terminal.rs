@@ -84,10 +84,16 @@ impl Drop for Audience {
     }
 }
 
-pub fn print_lines(mut feed: Feed) {
+pub fn print_lines(feed: Feed) {
+    print_some(feed, |_| true);
+}
+
+pub fn print_some(mut feed: Feed, is_wanted: impl Fn(&What) -> bool) {
     let mut printer = Printer::new(stdout(), true);
     while let Some(event) = Iterator::next(&mut feed) {
-        _ = printer.print(&event);
+        if is_wanted(&event.what) {
+            _ = printer.print(&event);
+        }
         if feed.is_empty() || matches!(event.what, What::RunEnded { .. }) {
             _ = printer.flush();
         }
@@ -103,10 +109,12 @@ pub fn interruptions(events: &Events) -> Result<CancellationToken> {
     let (stop, events) = (CancellationToken::new(), events.clone());
     let (asked, mut next) = (stop.clone(), signals()?);
     tokio::spawn(async move {
-        next.recv().await;
+        // The live view gets Ctrl-C as a key, and cancels the token itself.
+        asked.run_until_cancelled(next.recv()).await;
         events.notice("Stopping. Interrupt again to stop at once.");
         asked.cancel();
         next.recv().await;
+        super::screen::give_back();
         std::process::exit(Exit::INTERRUPTED.0.into());
     });
     Ok(stop)

@@ -260,7 +260,7 @@ pub struct Kubernetes {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Serve {
-    /// The variable that holds a webhook's address, which is a secret of its own.
+    /// The variable that holds a webhook's address, which is a secret of its own. Unset: `ATOLL_WEBHOOK_URL`.
     pub webhook_env: Option<String>,
 }
 

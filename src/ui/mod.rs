@@ -1,7 +1,10 @@
 //! What people see. Each view is a reader of the same events, and shows other people's text as text.
 
+pub mod board;
 pub mod report;
 pub mod stream;
+pub mod tui;
+pub mod web;
 
 use anstyle::{AnsiColor, Style};
 

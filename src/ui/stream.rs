@@ -18,14 +18,15 @@ const WIDTH: usize = 110;
 const OUTPUT_LINES: usize = 3;
 
 pub struct Printer<W> {
-    out: W,
+    pub(super) out: W,
+    pub(super) width: usize,
     is_live: bool,
     zone: TimeZone,
     /// Each issue's unfinished line, so that eight agents' words do not mix.
     partial: HashMap<Option<Number>, (Stream, String)>,
 }
 
-fn clock(at: Timestamp, zone: &TimeZone) -> String {
+pub(super) fn clock(at: Timestamp, zone: &TimeZone) -> String {
     zone.to_datetime(at).strftime("%T").to_string()
 }
 
@@ -87,7 +88,7 @@ pub fn style_of(stream: Stream) -> Style {
 
 impl<W: Write> Printer<W> {
     pub fn new(out: W, is_live: bool) -> Self {
-        Self { out, is_live, zone: TimeZone::system(), partial: HashMap::new() }
+        Self { out, width: WIDTH, is_live, zone: TimeZone::system(), partial: HashMap::new() }
     }
 
     pub fn print(&mut self, event: &Event) -> std::io::Result<()> {
@@ -113,7 +114,7 @@ impl<W: Write> Printer<W> {
         }
         let text = self.partial.remove(&event.issue).unwrap_or((stream, String::new())).1 + more;
         let (mut rest, mut shown) = (text.as_str(), 0);
-        while let Some(end) = line_end(rest) {
+        while let Some(end) = line_end(rest, self.width) {
             shown += 1;
             if stream != Stream::Output || !self.is_live || shown <= OUTPUT_LINES {
                 self.agent_line(event, stream, &rest[..end])?;
@@ -152,8 +153,8 @@ impl<W: Write> Printer<W> {
 }
 
 /// Where the first line of `text` ends, if that is known yet.
-fn line_end(text: &str) -> Option<usize> {
-    let fits = &text[..text.floor_char_boundary(WIDTH)];
+fn line_end(text: &str, width: usize) -> Option<usize> {
+    let fits = &text[..text.floor_char_boundary(width)];
     let wrapped = || (fits.len() < text.len()).then(|| fits.rfind(' ').map_or(fits.len(), |space| space + 1));
     fits.find('\n').map(|end| end + 1).or_else(wrapped)
 }

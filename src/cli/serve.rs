@@ -1,0 +1,240 @@
+//! `atoll serve`: the dashboard, and a coordinator that is started again whenever it fails.
+
+use std::{
+    io::Write,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use secrecy::ExposeSecret;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Exit,
+    args::Serve,
+    demo, project,
+    terminal::{self, Audience},
+};
+use crate::{
+    coordinator::{self, Events, Halt, Lifetime, Project},
+    core::{
+        config::{self, Mode, WebUrl},
+        event::What,
+        mistake::mistake,
+    },
+    git::{Git, Login, Remote, Repository},
+    store::{self, transcripts::Transcripts},
+    tracker,
+    ui::web::{Site, Token, Trouble, webhook},
+};
+
+/// The pause after a failure doubles from the first to the longest. A run that outlasts that starts it afresh.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_mins(5);
+const FETCH_TIMEOUT: Duration = Duration::from_hours(1);
+const DEMO_FOLDER: &str = "atoll-demo";
+
+/// Where the project comes from.
+enum Source {
+    Checkout,
+    Clone(String),
+    Demo(PathBuf),
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub async fn serve(args: Serve) -> Result<Exit> {
+    let listener = TcpListener::bind(&args.listen).await.map_err(|error| {
+        mistake(format!("cannot listen on {}: {error}", args.listen), "name another HOST:PORT with --listen")
+    })?;
+    let source = match variable("ATOLL_REPO_URL") {
+        Some(url) => Source::Clone(url),
+        None if args.demo => Source::Demo(std::path::absolute(DEMO_FOLDER)?),
+        None => Source::Checkout,
+    };
+    let state_dir = source.prepare(&args).await?.state_dir();
+    let given = variable("ATOLL_TOKEN");
+    let token = given.as_deref().map_or_else(|| Token::kept_in(&state_dir), |token| Ok(Token(token.into())))?;
+    let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
+
+    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(&state_dir));
+    let (events, is_demo) = (audience.events.clone(), matches!(source, Source::Demo(_)));
+    let site = Site::new(token.clone(), address.clone(), is_demo, events.clone());
+    audience.add(move |feed| feed.for_each(|event| _ = transcripts.append(&event)));
+    audience.add({
+        let site = site.clone();
+        move |feed| site.follow(feed)
+    });
+    if args.json {
+        audience.add(terminal::print_json);
+    } else {
+        // Agents' output is in the transcripts. Here it would push all else out of a bounded log.
+        audience.add(|feed| terminal::print_some(feed, |what| !matches!(what, What::Agent { .. })));
+    }
+    let stop = terminal::interruptions(&events)?;
+    tokio::spawn(webhook::announce(site.clone(), events.subscribe()));
+    tokio::spawn(axum::serve(listener, site.clone().router()).into_future());
+
+    events.notice(format!("The dashboard is at {address}"));
+    match given {
+        // Not an event, since events are shown and sent on.
+        None => _ = writeln!(std::io::stderr(), "To sign in, open {address}/#token={}", token.0.expose_secret()),
+        Some(token) if token.len() < 16 => events.warn(None, "ATOLL_TOKEN is short enough to guess. Use a longer one."),
+        Some(_) => {}
+    }
+    if is_demo {
+        events
+            .notice("This is a demo: the agent is a script, and no model is called. Set ATOLL_REPO_URL for real work.");
+    }
+    keep_running(&source, &args, &site, &events, &stop).await;
+    Ok(Exit::DONE)
+}
+
+fn address_of(socket: SocketAddr) -> Result<WebUrl> {
+    if socket.ip().is_unspecified() {
+        format!("http://localhost:{}", socket.port())
+    } else {
+        format!("http://{socket}")
+    }
+    .parse()
+}
+
+async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Events, stop: &CancellationToken) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let began = Instant::now();
+        let run = async {
+            let Some(project) = stop.run_until_cancelled(source.load(args, events)).await.transpose()? else {
+                return Ok(None);
+            };
+            site.show(&project);
+            let outcome = coordinator::run(project, Lifetime::Forever, events.clone(), stop.clone()).await?;
+            anyhow::Ok(outcome.and_then(|outcome| outcome.halt))
+        };
+        let (Err(error) | Ok(Some(Halt::Failed(error)))) = run.await else { return };
+        if began.elapsed() > LONGEST_PAUSE {
+            pause = FIRST_PAUSE;
+        }
+        let cause = format!("{error:#}");
+        site.report(Trouble { cause: cause.clone(), retry_at: jiff::Timestamp::now() + pause });
+        events.warn(None, format!("{cause}\nTrying again in {}.", humantime::format_duration(pause)));
+        tokio::select! {
+            () = stop.cancelled() => return,
+            () = site.impatience.notified() => {}
+            () = tokio::time::sleep(pause) => pause = (pause * 2).min(LONGEST_PAUSE),
+        }
+    }
+}
+
+impl Source {
+    /// Makes sure of a repository to keep the state in, and refuses what waiting would not mend.
+    async fn prepare(&self, args: &Serve) -> Result<Repository> {
+        let here = std::env::current_dir()?;
+        match self {
+            Self::Checkout => {
+                let project = project(args.settings.clone()).await?;
+                project.check_settings().map(|()| project.repository)
+            }
+            Self::Demo(folder) if folder.join(".git").exists() => Repository::discover(folder).await,
+            Self::Demo(folder) => Ok(demo::make(Some(folder.clone())).await?.repository),
+            Self::Clone(url) => begin_clone(&here, url).await,
+        }
+    }
+
+    /// The project as it is now, so that a mended setting takes effect on the next try.
+    async fn load(&self, args: &Serve, events: &Events) -> Result<Project> {
+        match self {
+            Self::Demo(folder) => {
+                let mut project = Project::open(folder).await?;
+                project.config.sandbox.image = Some(demo::image().await?);
+                return Ok(project);
+            }
+            Self::Clone(url) => catch_up(url, args, events).await?,
+            Self::Checkout => {}
+        }
+        let mut project = project(args.settings.clone()).await?;
+        let (is_clone, config) = (matches!(self, Self::Clone(_)), &mut project.config);
+        config.tracker.kind = args.tracker.or(config.tracker.kind);
+        let config::Tracker { kind, url, repo, poll } = &config.tracker;
+        let has_tracker = kind.is_some() || url.is_some() || repo.is_some() || poll.is_some();
+        if is_clone && config.deliver.mode == Mode::Local {
+            events
+                .warn(None, "Work lands only in this clone. Set ATOLL_DELIVER to pull-request or push to deliver it.");
+        }
+        if is_clone || has_tracker || config.deliver.mode != Mode::Local {
+            project.follow_tracker();
+        }
+        Ok(project)
+    }
+}
+
+/// A clone is made in steps that are safe to repeat. This one needs no network, so that the dashboard can
+/// come up and say what is wrong with the others.
+async fn begin_clone(folder: &Path, url: &str) -> Result<Repository> {
+    if !folder.join(".git").exists() {
+        let is_foreign =
+            |file: std::fs::DirEntry| !["lost+found", DEMO_FOLDER].iter().any(|own| file.file_name() == *own);
+        if folder.read_dir()?.flatten().any(is_foreign) {
+            let what = format!("cannot clone into {}, which is not empty", folder.display());
+            return Err(mistake(what, "start in an empty folder, or unset ATOLL_REPO_URL"));
+        }
+        Git::new(folder, ["init", "-q"]).run().await?;
+    }
+    let repository = Repository::discover(folder).await?;
+    let origin = repository.setting("remote.origin.url");
+    if origin.is_none() || origin != Some(url) && repository.resolve("HEAD").await?.is_none() {
+        repository.git(["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).run().await?;
+        repository.git(["config", "--", "remote.origin.url", url]).run().await?;
+    } else if origin != Some(url) {
+        let what = format!("{} holds a clone of another repository than ATOLL_REPO_URL", folder.display());
+        return Err(mistake(
+            what,
+            "use a new folder or volume; if the repository has moved, `git remote set-url origin`",
+        ));
+    }
+    Ok(repository)
+}
+
+/// Brings the checkout, and so the settings, up to the remote's default branch.
+async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
+    let repository = Repository::discover(&std::env::current_dir()?).await?;
+    if store::running(&repository.state_dir()) {
+        return Ok(());
+    }
+    let login = login(&repository, url, args).await;
+    let git = |args: &[&str]| Remote::with_login(repository.git(args), login.as_ref().ok());
+    let fetch = async {
+        git(&["fetch", "-q", "--no-tags", "origin"]).expendable().run().await?;
+        git(&["remote", "set-head", "origin", "--auto"]).expendable().run().await
+    };
+    let fetched = tokio::time::timeout(FETCH_TIMEOUT, fetch).await.context("it does not answer").flatten();
+    if repository.resolve("HEAD").await?.is_some() {
+        let merged = async { fetched.map(|()| git(&["merge", "-q", "--ff-only", "@{upstream}"]))?.run().await };
+        if let Err(error) = merged.await {
+            events.warn(None, format!("The settings may be behind the remote's: {error:#}"));
+        }
+        return Ok(());
+    }
+    fetched.map_err(|error| match &login {
+        Ok(_) => anyhow!("cannot clone ATOLL_REPO_URL: {error:#}\nhint: check the address and the token"),
+        Err(why) => anyhow!("cannot clone ATOLL_REPO_URL: {error:#}\nNo token was sent: {why:#}"),
+    })?;
+    let default = git(&["symbolic-ref", "refs/remotes/origin/HEAD"]).text().await?;
+    git(&["checkout", "-q", "-f", "-B", default.trim_start_matches("refs/remotes/origin/"), "--track", &default])
+        .run()
+        .await
+}
+
+async fn login(repository: &Repository, url: &str, args: &Serve) -> Result<Login> {
+    let mut settings = Project::open(&repository.root).await.map(|project| project.config.tracker).unwrap_or_default();
+    settings.kind = args.tracker.or(settings.kind);
+    let unknown = |_| mistake("cannot tell what kind of host it is", "set ATOLL_TRACKER to github, gitea or azure");
+    let location = tracker::locate(&settings, Some(url)).map_err(unknown)?;
+    let tracker = tracker::connect(location.clone(), "", &repository.state_dir()).await?;
+    coordinator::login(&location, &*tracker).context("this tracker's token is not for git")
+}

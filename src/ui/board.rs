@@ -1,0 +1,248 @@
+//! What the events so far add up to: who works on what, the queue, and where the time went. The terminal
+//! view and the dashboard both draw this.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::stream::describe;
+use crate::core::{
+    event::{Event, Stream, Verdict, What},
+    issue::Number,
+    text,
+    usage::Usage,
+};
+
+/// A server runs for months, so only this much of the past is kept.
+const SPANS: usize = 2000;
+const NEWS: usize = 50;
+/// The bytes of an agent's latest line that are kept.
+const SAYING: usize = 240;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Board {
+    /// By lane.
+    pub workers: BTreeMap<usize, Seat>,
+    /// In the order in which they would land.
+    pub queue: Vec<Number>,
+    pub news: VecDeque<News>,
+    pub limited_until: Option<Timestamp>,
+    #[serde(skip)]
+    pub spans: VecDeque<Span>,
+    #[serde(skip)]
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Seat {
+    pub issue: Number,
+    pub title: String,
+    pub since: Timestamp,
+    /// None while its sandbox starts.
+    pub iteration: Option<u32>,
+    pub tokens: u64,
+    pub stream: Stream,
+    pub saying: String,
+    #[serde(skip)]
+    is_mid_line: bool,
+}
+
+/// A stretch of one lane's time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub id: u64,
+    pub activity: Activity,
+    pub lane: usize,
+    pub issues: Vec<Number>,
+    pub from: Timestamp,
+    pub to: Option<Timestamp>,
+    pub verdict: Option<Verdict>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activity {
+    Starting,
+    Iteration,
+    /// An iteration on work that the queue sent back.
+    Repair,
+    Check,
+}
+
+/// An event that is worth a person's glance.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct News {
+    pub at: Timestamp,
+    pub issue: Option<Number>,
+    pub tone: Tone,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tone {
+    Plain,
+    Good,
+    Warning,
+    Bad,
+}
+
+impl Board {
+    pub fn absorb(&mut self, event: &Event) {
+        self.report(event);
+        let at = event.at;
+        match (&event.what, event.issue) {
+            (What::Started { title, lane }, Some(issue)) => {
+                self.queue.retain(|&queued| queued != issue);
+                self.workers.insert(*lane, Seat::new(issue, title, at));
+                self.open(Activity::Starting, *lane, vec![issue], at);
+            }
+            (What::Iteration { number }, Some(issue)) => {
+                let Some((lane, seat)) = self.seat(issue) else { return };
+                (seat.iteration, seat.is_mid_line) = (Some(*number), false);
+                let is_repair = self.spans.iter().any(|span| span.issues == [issue] && span.was_sent_back());
+                self.open(if is_repair { Activity::Repair } else { Activity::Iteration }, lane, vec![issue], at);
+            }
+            (What::Agent { stream, text }, Some(issue)) if *stream != Stream::Output => {
+                self.seat(issue).into_iter().for_each(|(_, seat)| seat.hear(*stream, text));
+            }
+            (What::Usage { usage }, Some(issue)) => {
+                self.usage += *usage;
+                self.seat(issue).into_iter().for_each(|(_, seat)| seat.tokens += usage.tokens());
+            }
+            (What::Released { lane }, _) => {
+                self.workers.remove(lane);
+                self.close(false, *lane, at, None);
+            }
+            (What::Submitted, Some(issue)) if !self.queue.contains(&issue) => self.queue.push(issue),
+            (What::CheckStarted { issues, lane, .. }, _) => self.open(Activity::Check, *lane, issues.clone(), at),
+            (What::CheckEnded { lane, verdict, .. }, _) => self.close(true, *lane, at, Some(*verdict)),
+            (What::Returned { .. }, Some(issue)) => {
+                self.queue.retain(|&queued| queued != issue);
+                let claim = self.spans.iter_mut().rfind(|span| span.issues == [issue] && !span.is_check());
+                claim.into_iter().for_each(|span| span.verdict = Some(Verdict::Failed));
+            }
+            (What::Parked { .. } | What::Proposed { .. } | What::Landed { .. }, Some(issue)) => {
+                self.queue.retain(|&queued| queued != issue);
+            }
+            (What::RateLimited { until }, _) => self.limited_until = Some(*until),
+            (What::RunEnded { .. }, _) => {
+                (self.workers, self.queue, self.limited_until) = Default::default();
+                self.spans.iter_mut().for_each(|span| _ = span.to.get_or_insert(at));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn checks(&self) -> impl Iterator<Item = &Span> {
+        self.spans.iter().filter(|span| span.is_check() && span.to.is_none())
+    }
+
+    fn seat(&mut self, issue: Number) -> Option<(usize, &mut Seat)> {
+        self.workers.iter_mut().find(|(_, seat)| seat.issue == issue).map(|(lane, seat)| (*lane, seat))
+    }
+
+    fn open(&mut self, activity: Activity, lane: usize, issues: Vec<Number>, from: Timestamp) {
+        self.close(activity == Activity::Check, lane, from, None);
+        let id = self.spans.back().map_or(0, |last| last.id + 1);
+        if self.spans.len() >= SPANS {
+            self.spans.iter().position(|span| span.to.is_some()).and_then(|oldest| self.spans.remove(oldest));
+        }
+        self.spans.push_back(Span { id, activity, lane, issues, from, to: None, verdict: None });
+    }
+
+    fn close(&mut self, is_check: bool, lane: usize, at: Timestamp, verdict: Option<Verdict>) {
+        let last = self.spans.iter_mut().rfind(|span| span.lane == lane && span.is_check() == is_check);
+        if let Some(span) = last.filter(|span| span.to.is_none()) {
+            (span.to, span.verdict) = (Some(at), verdict);
+        }
+    }
+
+    fn report(&mut self, event: &Event) {
+        let tone = match &event.what {
+            What::RunStarted { .. } | What::Notice { .. } => Tone::Plain,
+            What::Landed { .. } | What::Proposed { .. } => Tone::Good,
+            What::Warning { .. } | What::RateLimited { .. } | What::Returned { .. } => Tone::Warning,
+            What::Parked { .. } | What::Checkpoint { mishap: Some(_), .. } => Tone::Bad,
+            _ => return,
+        };
+        let Some((_, words)) = describe(&event.what) else { return };
+        if self.news.len() == NEWS {
+            self.news.pop_front();
+        }
+        self.news.push_back(News { at: event.at, issue: event.issue, tone, text: text::head(&words, 4000).into() });
+    }
+}
+
+impl Span {
+    fn is_check(&self) -> bool {
+        self.activity == Activity::Check
+    }
+
+    fn was_sent_back(&self) -> bool {
+        !self.is_check() && self.verdict.is_some()
+    }
+}
+
+impl Seat {
+    fn new(issue: Number, title: &str, since: Timestamp) -> Self {
+        let (title, saying) = (title.into(), String::new());
+        Self { issue, title, since, iteration: None, tokens: 0, stream: Stream::Text, saying, is_mid_line: false }
+    }
+
+    /// Keeps the latest line that says anything.
+    fn hear(&mut self, stream: Stream, more: &str) {
+        self.is_mid_line &= stream == self.stream;
+        for piece in text::tail(more, 4 * SAYING).split_inclusive('\n') {
+            if self.is_mid_line {
+                self.saying += piece.trim_end_matches('\n');
+            } else if piece.trim().is_empty() {
+                continue;
+            } else {
+                (self.stream, self.saying) = (stream, piece.trim_end_matches('\n').into());
+            }
+            self.is_mid_line = !piece.ends_with('\n');
+        }
+        self.saying = text::tail(&self.saying, SAYING).into();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(events: impl IntoIterator<Item = What>) -> Board {
+        let mut board = Board::default();
+        for (what, second) in events.into_iter().zip(0..) {
+            board.absorb(&Event { at: Timestamp::from_second(second).unwrap(), issue: Some(Number(7)), what });
+        }
+        board
+    }
+
+    fn session() -> [What; 4] {
+        let started = What::Started { title: "Seven".into(), lane: 1 };
+        [started, What::Iteration { number: 1 }, What::Released { lane: 1 }, What::Submitted]
+    }
+
+    #[test]
+    fn work_that_came_back_shows_as_a_repair() {
+        let board = after([&session()[..], &[What::Returned { reason: "red".into() }], &session()].concat());
+        let spans: Vec<_> = board.spans.iter().map(|span| (span.activity, span.to.unwrap().as_second())).collect();
+        use Activity::{Iteration, Repair, Starting};
+        assert_eq!(spans, [(Starting, 1), (Iteration, 2), (Starting, 6), (Repair, 7)]);
+        assert_eq!(board.queue, [Number(7)]);
+    }
+
+    #[test]
+    fn a_seat_shows_the_latest_line_as_it_grows() {
+        let says = |text: &str| What::Agent { stream: Stream::Text, text: text.into() };
+        let board = after([session()[0].clone(), says("One.\nTw"), says("o."), says("\n\n")]);
+        assert_eq!(board.workers[&1].saying, "Two.");
+    }
+
+    #[test]
+    fn the_past_is_bounded() {
+        assert_eq!(after(std::iter::repeat_with(session).take(SPANS).flatten()).spans.len(), SPANS);
+    }
+}

@@ -1,0 +1,243 @@
+// Keeps the page in step with the server, and draws all but the backlog, the timeline and the open issue.
+
+import { drawBacklog, regroup, STATES } from "./backlog.js";
+import {
+  button,
+  byId,
+  call,
+  causeOf,
+  clock,
+  count,
+  duration,
+  el,
+  issueLink,
+  now,
+  sentence,
+  short,
+  sync,
+  tokens,
+  whole,
+  world,
+  write,
+} from "./common.js";
+import { drawIssue, refreshIssue } from "./issue.js";
+import { drawTimeline } from "./timeline.js";
+
+/** The server says something every ten seconds. */
+const SILENCE = 25_000;
+
+/** @type {EventSource | undefined} */
+let source;
+let heardAt = 0;
+let isLost = false;
+let refusal = "";
+/** @type {Record<string, number>} */
+let counts = {};
+
+/**
+ * @template T
+ * @param {Map<number, T>} items
+ * @param {Changes<T> | undefined} changes
+ * @param {(item: T) => number} key
+ */
+function apply(items, changes, key) {
+  for (const gone of changes?.gone ?? []) items.delete(gone);
+  for (const item of changes?.changed ?? []) items.set(key(item), item);
+}
+
+/** A hidden tab lets go, since a browser allows only six connections to a server. */
+function connect() {
+  source?.close();
+  source = document.hidden ? undefined : new EventSource("api/live");
+  heardAt = Date.now();
+  let isFirst = true;
+  source?.addEventListener("message", (message) => {
+    /** @type {Update} */
+    const { now: at, issues, spans, ...parts } = JSON.parse(message.data);
+    if (isFirst) Object.assign(world, { issues: new Map(), spans: new Map(), overview: undefined });
+    Object.assign(world, parts, isFirst && { skew: Date.parse(at) - Date.now() });
+    apply(world.issues, issues, (issue) => issue.number);
+    apply(world.spans, spans, (span) => span.id);
+    if (issues || isFirst) {
+      regroup();
+      counts = {};
+      for (const { state } of world.issues.values()) counts[state] = (counts[state] ?? 0) + 1;
+    }
+    if (spans || isFirst) drawTimeline();
+    [isFirst, isLost, heardAt] = [false, false, Date.now()];
+    draw();
+  });
+  source?.addEventListener("error", () => {
+    source?.close();
+    [isLost, heardAt] = [true, Date.now() - SILENCE + 1000];
+    // An event source does not tell why it failed. If the token has changed, this leads to the sign-in page.
+    call("api/").catch(() => {});
+    draw();
+  });
+}
+
+/** @returns {[string, string]} */
+function mood() {
+  const { overview, trouble } = world;
+  if (isLost) return ["Reconnecting", "held"];
+  if (trouble) return ["Not running", "parked"];
+  if (!overview?.run) return ["Starting", "ready"];
+  if (overview.controls.paused) return [counts.working ? "Pausing" : "Paused", "held"];
+  return counts.working || counts.checking || counts.queued ? ["Working", "working"] : ["Idle", "ready"];
+}
+
+const workers = () => world.overview?.controls.workers ?? world.overview?.run?.workers ?? 0;
+
+function drawTop() {
+  const [name, tone] = mood();
+  const needy = (counts.parked ?? 0) + (counts.held ?? 0);
+  document.title = `${needy ? `(${needy}) ` : ""}${world.overview?.name ?? name} · Atoll`;
+  write("name", world.overview?.name ?? "");
+  write("target", world.overview?.target ?? "");
+  write("mood", name);
+  byId("mood").className = `badge ${tone}`;
+  write("workers", workers() ? count(workers(), "worker") : "workers");
+  write("pause", world.overview?.controls.paused ? "Resume" : "Pause");
+  byId("fewer").toggleAttribute("disabled", workers() <= 1);
+  byId("more").toggleAttribute("disabled", !workers());
+  byId("pause").toggleAttribute("disabled", !world.overview);
+}
+
+function drawBanners() {
+  const { demo, trouble, unreadable, overview, limited_until: until } = world;
+  const isLimited = until && Date.parse(until) > now();
+  const isSpent = overview && overview.tokens_today >= overview.day_tokens;
+  const sample =
+    "The containers, merges and checks are real, but the agent is a script. Set ATOLL_REPO_URL for real work.";
+  const banners = [
+    isLost && ["warning", "The connection is lost.", "What you see may be out of date. Trying again…"],
+    trouble && ["bad", `Atoll cannot work, and tries again at ${clock(trouble.retry_at)}.`, trouble.cause],
+    !trouble && overview && unreadable && ["warning", "The backlog cannot be read.", unreadable],
+    isLimited && ["warning", "The model provider is limiting or down.", `Agents pause until ${clock(until)}.`],
+    isSpent && ["warning", "Today's budget is spent.", "Work goes on tomorrow."],
+    refusal && ["warning", "That did not work.", refusal],
+    demo && ["working", "This is a demo.", sample],
+  ].filter((banner) => Array.isArray(banner));
+  const items = banners.map(([tone, title, text]) => {
+    const wake = tone === "bad" && button("Try now", () => call("api/wake", {}).catch(() => {}));
+    const make = () => el("div", `banner ${tone}`, el("strong", "", title), el("span", "", text), wake);
+    return { key: title, looks: text, make };
+  });
+  sync(byId("banners"), items);
+}
+
+/**
+ * @param {string} id
+ * @param {[tone: string, share: number, title: string][]} parts
+ */
+function drawMeter(id, parts) {
+  const items = parts.map(([tone, share, title]) => {
+    const make = () => Object.assign(el("i", tone), { title, style: `width: ${100 * share}%` });
+    return { key: tone, looks: [share, title], make };
+  });
+  sync(byId(id), items);
+}
+
+function drawFigures() {
+  if (!world.overview) return;
+  const { usage, cost, tokens_today: today, day_tokens: allowance } = world.overview;
+  const total = world.issues.size - (counts.skipped ?? 0);
+  write("landed", whole(counts.landed ?? 0));
+  write("total", `of ${count(total, "issue")}`);
+  /** @type {State[]} */
+  const states = ["landed", "proposed", "held", "queued", "checking", "working", "parked"];
+  const begun = states.filter((state) => counts[state]);
+  drawMeter(
+    "progress",
+    begun.map((state) => [state, counts[state] / total, `${STATES[state]}: ${counts[state]}`]),
+  );
+
+  const needy = ["parked", "held", "proposed"].filter((state) => counts[state]);
+  write("needy", whole(needy.reduce((sum, state) => sum + counts[state], 0)));
+  write("needs", needy.map((state) => `${whole(counts[state])} ${state}`).join(" · ") || "Nothing waits for you");
+  byId("needy").classList.toggle("bad", Boolean(counts.parked));
+
+  write("tokens", short(tokens(usage)));
+  write("cost", cost === null ? "" : `cost ${cost.toFixed(2)}`);
+  const flow = `${short(usage.input_tokens)} in (${short(usage.cached_tokens)} cached) · ${short(usage.output_tokens)} out`;
+  write("usage", usage.requests ? flow : "No model was called");
+
+  const share = Math.min(1, today / Math.max(allowance, 1));
+  write("today", `${Math.round(100 * share)}%`);
+  write("allowance", `of ${short(allowance)} tokens`);
+  drawMeter("budget", today ? [[share < 0.9 ? "working" : "held", share, `${whole(today)} tokens`]] : []);
+}
+
+function drawQueue() {
+  const checks = [...world.spans.values()].filter((span) => span.activity === "check" && !span.to);
+  const entries = world.queue.slice(0, 50).map((number) => {
+    const title = world.issues.get(number)?.title ?? "";
+    const make = () =>
+      issueLink(number, "row", el("span", "number", `#${number}`), el("span", "title", title), el("small"));
+    return { key: number, looks: title, make };
+  });
+  sync(byId("queue"), entries).forEach((row, place) => {
+    const check = checks.find((span) => span.issues.includes(entries[place].key));
+    const textContent = check ? `checking ${duration(now() - Date.parse(check.from))}` : "waiting";
+    Object.assign(row.children[2], { textContent, className: check ? "badge checking" : "" });
+  });
+}
+
+function drawNews() {
+  const items = world.news.map(({ at, issue, tone, text }) => {
+    const words = el("span", "", issue !== null && issueLink(issue, "", `#${issue}`), ` ${text}`);
+    const make = () => el("p", `item ${tone}`, words, el("time", "", clock(at)));
+    return { key: `${at} ${issue} ${tone}`, looks: text, make };
+  });
+  sync(byId("news"), items.reverse());
+}
+
+function draw() {
+  drawTop();
+  drawBanners();
+  drawFigures();
+  drawBacklog();
+  drawQueue();
+  drawNews();
+  drawIssue();
+}
+
+/** @param {Partial<Controls>} change */
+async function control(change) {
+  // Shown at once, so that two quick clicks count twice.
+  const before = { ...world.overview?.controls };
+  Object.assign(world.overview?.controls ?? {}, change);
+  drawTop();
+  try {
+    await call("api/controls", change);
+    refusal = "";
+  } catch (error) {
+    Object.assign(world.overview?.controls ?? {}, before);
+    refusal = sentence(causeOf(error));
+  }
+  draw();
+}
+
+byId("fewer").addEventListener("click", () => control({ workers: workers() - 1 }));
+byId("more").addEventListener("click", () => control({ workers: workers() + 1 }));
+byId("pause").addEventListener("click", () => control({ paused: !world.overview?.controls.paused }));
+byId("sign-out").addEventListener("click", () => call("sign-out", {}).then(() => location.replace("sign-in")));
+document.addEventListener("visibilitychange", connect);
+
+setInterval(() => {
+  if (document.hidden) return;
+  if (Date.now() - heardAt > SILENCE) {
+    isLost = true;
+    connect();
+  }
+  if (!isLost && [...world.spans.values()].some((span) => !span.to)) {
+    drawTimeline();
+    drawQueue();
+  }
+  drawTop();
+  drawBanners();
+  refreshIssue();
+}, 1000);
+
+if (location.hash.startsWith("#token=")) history.replaceState(null, "", location.pathname);
+connect();

@@ -1,0 +1,200 @@
+// One issue, in a panel over the page. The address names it, so it can be linked to.
+
+import { STATES } from "./backlog.js";
+import { button, byId, call, causeOf, count, el, sentence, short, sync, tokens, world, write } from "./common.js";
+import { Transcript } from "./transcript.js";
+
+const TABS = ["Transcript", "Issue", "Tasks", "Notes", "Diff", "Check"];
+/** The lines of a diff that are drawn at a time. */
+const DIFF_LINES = 3000;
+const dialog = /** @type {HTMLDialogElement} */ (byId("issue"));
+const note = /** @type {HTMLTextAreaElement} */ (byId("note"));
+const panel = byId("panel");
+
+/** @typedef {{ patch: string, cut: boolean, fingerprint: string | null }} Diff */
+/** @type {{ number: number, tab: string, transcript: Transcript, detail?: Detail, diff?: Diff, asked?: string } | null} */
+let open = null;
+
+/**
+ * @param {string | null | undefined} text
+ * @param {string} otherwise
+ */
+const prose = (text, otherwise) => (text?.trim() ? el("pre", "prose", text.trim()) : el("p", "empty", otherwise));
+
+/**
+ * @param {string[]} lines
+ * @param {HTMLElement} view
+ */
+function drawPatch(lines, view, isInHunk = false) {
+  for (const line of lines.slice(0, DIFF_LINES)) {
+    isInHunk = line.startsWith("@@") || (isInHunk && !line.startsWith("diff "));
+    if (line.startsWith("diff ")) view.append(el("h3", "", line.replace(/^diff --git a\/(.*) b\/\1$/, "$1")));
+    else if (isInHunk) view.append(el("pre", { "+": "added", "-": "removed", "@": "hunk" }[line[0]], line));
+    else if (!/^(index|---|\+\+\+) /.test(line)) view.append(el("pre", "hunk", line));
+  }
+  if (lines.length <= DIFF_LINES) return view;
+  const goOn = () => {
+    more.remove();
+    drawPatch(lines.slice(DIFF_LINES), view, isInHunk);
+  };
+  const more = button(`Show more: ${count(lines.length - DIFF_LINES, "line")} left`, goOn, "plain more");
+  view.append(more);
+  return view;
+}
+
+/**
+ * What a tab shows, and what that depends on.
+ * @param {NonNullable<typeof open>} shown
+ * @returns {[unknown, () => HTMLElement]}
+ */
+function content({ tab, transcript, detail, diff }) {
+  if (tab === "Transcript") return [null, () => transcript.element];
+  if (!detail || (tab === "Diff" && !diff)) return ["loading", () => el("p", "empty", "Loading…")];
+  if (tab === "Issue") return [detail.body, () => prose(detail.body, "There is no description.")];
+  if (tab === "Notes") return [detail.notes, () => prose(detail.notes, "The agent has written no notes.")];
+  if (tab === "Check") return [detail.check_output, () => prose(detail.check_output, "No check is failing.")];
+  if (tab === "Tasks") {
+    const items = detail.tasks.map((task) => el("li", task.done ? "done" : "", task.title));
+    return [detail.tasks, () => (items.length ? el("ul", "tasks", ...items) : prose("", "There is no task list."))];
+  }
+  const cut = diff?.cut && el("p", "banner warning", "This is only the start. `atoll worktree` has the whole change.");
+  const patch = () => drawPatch(diff?.patch.split("\n") ?? [], el("div", "diff", cut));
+  return [
+    [detail.commit, diff?.patch.length, diff?.fingerprint, open?.asked],
+    () => (diff?.patch ? patch() : prose("", "Nothing is changed.")),
+  ];
+}
+
+/** @param {Issue} issue */
+function facts(issue) {
+  const spent = tokens(issue.usage);
+  // The address comes from the backlog, and could be a script.
+  const address = [issue.state === "proposed" ? issue.reason : issue.url].find((url) => /^https?:\/\//.test(url ?? ""));
+  const link = { href: address, target: "_blank", rel: "noreferrer" };
+  return el(
+    "div",
+    "facts",
+    el("span", `badge ${issue.state}`, STATES[issue.state]),
+    issue.iterations > 0 && el("span", "", count(issue.iterations, "iteration")),
+    spent > 0 && el("span", "", `${short(spent)} tokens`),
+    spent > 0 && issue.cost !== null && el("span", "", `cost ${issue.cost.toFixed(2)}`),
+    issue.commit && el("code", "", issue.commit.slice(0, 7)),
+    address && Object.assign(el("a", "", issue.state === "proposed" ? "Pull request ↗" : "In the tracker ↗"), link),
+  );
+}
+
+export function drawIssue() {
+  if (!open) return;
+  const { number, tab, detail, diff } = open;
+  const issue = world.issues.get(number);
+  write("issue-title", `#${number} ${issue?.title ?? ""}`);
+  sync(byId("issue-facts"), issue ? [{ key: number, looks: issue, make: () => facts(issue) }] : []);
+  const remedy = issue?.state === "held" ? `. Run: ${issue.next}` : "";
+  write("issue-reason", issue ? sentence(issue.reason ?? "") + remedy : "This issue is not in the backlog.");
+  const isParked = issue?.state === "parked";
+  const mayApprove = isParked && tab === "Diff" && Boolean(diff?.fingerprint);
+  byId("retry").hidden = !isParked;
+  byId("approve").hidden = !mayApprove;
+  byId("review").hidden = mayApprove || !isParked || !detail?.fingerprint;
+  byId("stop").hidden = !["working", "checking", "queued", "ready", "waiting"].includes(issue?.state ?? "");
+  for (const [place, each] of [...byId("tabs").querySelectorAll("button")].entries()) {
+    each.ariaSelected = String(TABS[place] === tab);
+    each.tabIndex = TABS[place] === tab ? 0 : -1;
+    each.classList.toggle("alarm", TABS[place] === "Check" && Boolean(detail?.check_output));
+  }
+  const [looks, make] = content(open);
+  sync(panel, [{ key: `${number} ${tab}`, looks: [looks], make }]);
+}
+
+let isRefreshing = false;
+
+/** Reads what the open tab needs. It runs every second, so a failure mends itself. */
+export async function refreshIssue() {
+  const shown = open;
+  if (!shown || document.hidden) return;
+  if (shown.tab === "Transcript") shown.transcript.follow();
+  const issue = world.issues.get(shown.number);
+  if (isRefreshing || !issue) return;
+  isRefreshing = true;
+  try {
+    const path = `api/issues/${shown.number}`;
+    shown.detail = await call(path);
+    const wanted = `${issue.commit} ${shown.detail?.fingerprint}`;
+    if (shown.tab === "Diff" && shown.asked !== wanted) {
+      shown.diff = await call(`${path}/diff`);
+      shown.asked = wanted;
+    }
+  } catch (error) {
+    if (shown === open && (!shown.detail || shown.tab === "Diff")) write("issue-refusal", causeOf(error));
+  }
+  isRefreshing = false;
+  drawIssue();
+}
+
+/** @param {string} tab */
+function choose(tab) {
+  if (!open) return;
+  open.tab = tab;
+  drawIssue();
+  panel.scrollTop = tab === "Transcript" ? panel.scrollHeight : 0;
+  refreshIssue();
+}
+
+/**
+ * @param {string} action
+ * @param {object} body
+ */
+async function act(action, body) {
+  try {
+    await call(`api/issues/${open?.number}/${action}`, body);
+    note.value = "";
+    write("issue-refusal", "");
+    panel.focus();
+  } catch (error) {
+    write("issue-refusal", causeOf(error));
+  }
+}
+
+function route() {
+  const number = Number(/^#issue=(\d+)$/.exec(location.hash)?.[1] ?? Number.NaN);
+  open = Number.isNaN(number) ? null : { number, tab: TABS[0], transcript: new Transcript(number, panel) };
+  sync(panel, []);
+  if (!open) return dialog.close();
+  note.value = "";
+  write("issue-refusal", "");
+  if (!dialog.open) dialog.showModal();
+  choose(open.tab);
+  panel.focus();
+}
+
+byId("tabs").append(
+  ...TABS.map((tab) =>
+    Object.assign(
+      button(tab, () => choose(tab)),
+      { role: "tab" },
+    ),
+  ),
+);
+byId("tabs").addEventListener("keydown", (event) => {
+  const step = { ArrowLeft: TABS.length - 1, ArrowRight: 1 }[event.key];
+  if (!step || !open) return;
+  const place = (TABS.indexOf(open.tab) + step) % TABS.length;
+  choose(TABS[place]);
+  byId("tabs").querySelectorAll("button")[place].focus();
+});
+byId("retry").addEventListener("submit", (event) => {
+  event.preventDefault();
+  act("retry", { note: note.value });
+});
+byId("review").addEventListener("click", () => choose("Diff"));
+byId("approve").addEventListener("click", () => act("approve", { fingerprint: open?.diff?.fingerprint }));
+byId("stop").addEventListener("click", () => act("stop", {}));
+byId("close").addEventListener("click", () => dialog.close());
+dialog.addEventListener("mousedown", (event) => event.target === dialog && dialog.close());
+dialog.addEventListener("close", () => {
+  if (dialog.open) return;
+  open = null;
+  history.replaceState(null, "", location.pathname);
+});
+addEventListener("hashchange", route);
+route();

@@ -1,0 +1,127 @@
+// What the server sends. Times are in RFC 3339.
+
+type State =
+  | "working"
+  | "checking"
+  | "queued"
+  | "parked"
+  | "held"
+  | "proposed"
+  | "ready"
+  | "waiting"
+  | "landed"
+  | "skipped";
+type Stream = "reasoning" | "text" | "tool" | "output";
+type Verdict = "passed" | "failed" | "cancelled";
+
+interface Usage {
+  requests: number;
+  premium_requests: number;
+  input_tokens: number;
+  cached_tokens: number;
+  output_tokens: number;
+}
+
+interface Issue {
+  number: number;
+  title: string;
+  url: string | null;
+  state: State;
+  reason: string | null;
+  next: string | null;
+  iterations: number;
+  commit: string | null;
+  usage: Usage;
+  cost: number | null;
+}
+
+interface Detail extends Issue {
+  body: string;
+  tasks: { title: string; done: boolean }[];
+  notes: string;
+  check_output: string | null;
+  fingerprint: string | null;
+}
+
+interface Span {
+  id: number;
+  activity: "starting" | "iteration" | "repair" | "check";
+  lane: number;
+  issues: number[];
+  from: string;
+  to: string | null;
+  verdict: Verdict | null;
+}
+
+interface Seat {
+  issue: number;
+  since: string;
+  iteration: number | null;
+  stream: Stream;
+  saying: string;
+}
+
+interface Controls {
+  paused: boolean;
+  workers: number | null;
+}
+
+interface Overview {
+  name: string;
+  target: string;
+  run: { workers: number; paused: boolean } | null;
+  controls: Controls;
+  usage: Usage;
+  cost: number | null;
+  tokens_today: number;
+  day_tokens: number;
+}
+
+/** The parts that an update replaces whole. */
+interface Parts {
+  overview?: Overview;
+  demo?: boolean;
+  trouble?: { cause: string; retry_at: string } | null;
+  unreadable?: string | null;
+  limited_until?: string | null;
+  workers: Record<number, Seat>;
+  queue: number[];
+  news: { at: string; issue: number | null; tone: string; text: string }[];
+}
+
+interface Changes<T> {
+  changed: T[];
+  gone: number[];
+}
+
+interface Update extends Partial<Parts> {
+  now: string;
+  issues?: Changes<Issue>;
+  spans?: Changes<Span>;
+}
+
+interface World extends Parts {
+  issues: Map<number, Issue>;
+  spans: Map<number, Span>;
+  /** How far the server's clock is ahead of the browser's, in milliseconds. */
+  skew: number;
+}
+
+type RunEvent = { at: string } & (
+  | { event: "agent"; stream: Stream; text: string }
+  | { event: "iteration"; number: number }
+  | { event: "checkpoint"; commit: string; mishap: string | null }
+  | { event: "check_ended"; verdict: Verdict; seconds: number }
+  | { event: "returned" | "parked"; reason: string }
+  | { event: "notice" | "warning"; text: string }
+  | { event: "proposed"; url: string }
+  | { event: "landed"; commit: string }
+  | { event: "submitted" }
+);
+
+interface Page {
+  events: RunEvent[];
+  from: number;
+  next: number;
+  length: number;
+}
