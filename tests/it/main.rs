@@ -1,6 +1,8 @@
 //! Integration tests: a file for each behaviour, and helpers in `support`.
 
 mod backlog;
+mod browser;
+mod compose;
 mod containment;
 mod crashes;
 mod delivery;
@@ -8,6 +10,8 @@ mod exec;
 mod input;
 mod promises;
 mod repositories;
+mod serve;
 mod support;
+mod terminal;
 mod trackers;
 mod user;

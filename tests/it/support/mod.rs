@@ -5,6 +5,7 @@ pub mod fake_github;
 pub mod gate;
 pub mod gitea;
 pub mod repo;
+pub mod server;
 pub mod simulation;
 pub mod stage;
 
