@@ -164,7 +164,7 @@ function drawFigures() {
 
   const share = Math.min(1, today / Math.max(allowance, 1));
   write("today", `${Math.round(100 * share)}%`);
-  write("allowance", `of ${short(allowance)} tokens`);
+  write("allowance", `of ${short(allowance)}`);
   drawMeter("budget", today ? [[share < 0.9 ? "working" : "held", share, `${whole(today)} tokens`]] : []);
 }
 

@@ -57,7 +57,9 @@ function content({ tab, transcript, detail, diff }) {
     const items = detail.tasks.map((task) => el("li", task.done ? "done" : "", task.title));
     return [detail.tasks, () => (items.length ? el("ul", "tasks", ...items) : prose("", "There is no task list."))];
   }
-  const cut = diff?.cut && el("p", "banner warning", "This is only the start. `atoll worktree` has the whole change.");
+  const cut =
+    diff?.cut &&
+    el("p", "banner warning", "This is only the start. `atoll worktree` has the rest, and `atoll approve` approves.");
   const patch = () => drawPatch(diff?.patch.split("\n") ?? [], el("div", "diff", cut));
   return [
     [detail.commit, diff?.patch.length, diff?.fingerprint, open?.asked],
@@ -78,7 +80,7 @@ function facts(issue) {
     issue.iterations > 0 && el("span", "", count(issue.iterations, "iteration")),
     spent > 0 && el("span", "", `${short(spent)} tokens`),
     spent > 0 && issue.cost !== null && el("span", "", `cost ${issue.cost.toFixed(2)}`),
-    issue.commit && el("code", "", issue.commit.slice(0, 7)),
+    issue.commit && el("code", "", issue.commit.slice(0, 8)),
     address && Object.assign(el("a", "", issue.state === "proposed" ? "Pull request ↗" : "In the tracker ↗"), link),
   );
 }
@@ -92,10 +94,11 @@ export function drawIssue() {
   const remedy = issue?.state === "held" ? `. Run: ${issue.next}` : "";
   write("issue-reason", issue ? sentence(issue.reason ?? "") + remedy : "This issue is not in the backlog.");
   const isParked = issue?.state === "parked";
-  const mayApprove = isParked && tab === "Diff" && Boolean(diff?.fingerprint);
+  // Padding could push a protected change past the end of a diff that is cut.
+  const mayApprove = isParked && tab === "Diff" && Boolean(diff?.fingerprint) && !diff?.cut;
   byId("retry").hidden = !isParked;
   byId("approve").hidden = !mayApprove;
-  byId("review").hidden = mayApprove || !isParked || !detail?.fingerprint;
+  byId("review").hidden = tab === "Diff" || !isParked || !detail?.fingerprint;
   byId("stop").hidden = !["working", "checking", "queued", "ready", "waiting"].includes(issue?.state ?? "");
   for (const [place, each] of [...byId("tabs").querySelectorAll("button")].entries()) {
     each.ariaSelected = String(TABS[place] === tab);

@@ -14,7 +14,7 @@ function describe(event) {
     case "iteration":
       return ["chapter", `Iteration ${event.number}`];
     case "checkpoint":
-      return event.mishap ? ["bad", event.mishap] : ["quiet", `Checkpoint ${event.commit.slice(0, 7)}`];
+      return event.mishap ? ["bad", event.mishap] : ["quiet", `Checkpoint ${event.commit.slice(0, 8)}`];
     case "submitted":
       return ["quiet", "Claims to be done, and joins the merge queue"];
     case "check_ended": {
@@ -31,7 +31,7 @@ function describe(event) {
     case "proposed":
       return ["good", `Verified and proposed: ${event.url}`];
     case "landed":
-      return ["good", `Landed as ${event.commit.slice(0, 7)}`];
+      return ["good", `Landed as ${event.commit.slice(0, 8)}`];
   }
 }
 
@@ -125,8 +125,7 @@ export class Transcript {
     const isFull = page.next - this.#parts[0].from > WINDOW;
     // What someone is reading stays until they ask for more.
     if (isFull && (isFollowing || this.#isBehind) && this.#parts.length > 1) this.#parts.shift()?.element.remove();
-    this.#isBehind = page.next < page.length && (this.#isBehind || (isFull && !isFollowing));
-    if (isFull && !isFollowing && page.next > page.from) this.#isBehind = true;
+    this.#isBehind = this.#isBehind ? page.next < page.length : isFull && !isFollowing && page.next > page.from;
     if (isFollowing) this.#scrollToEnd();
   }
 
