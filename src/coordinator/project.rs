@@ -47,6 +47,8 @@ pub struct Scope {
     /// From the top of the repository, unless it lies outside.
     pub issues_file: PathBuf,
     pub mode: Option<Mode>,
+    /// The labels by which a server chose its issues.
+    pub labels: Option<Vec<String>>,
 }
 
 /// None if there is no such file.
@@ -72,7 +74,7 @@ impl Project {
     }
 
     pub fn new(repository: Repository, config: Config) -> Self {
-        let scope = Scope { target: None, issues_file: "issues.json".into(), mode: None };
+        let scope = Scope { target: None, issues_file: "issues.json".into(), mode: None, labels: None };
         Self {
             repository,
             config,
@@ -88,6 +90,7 @@ impl Project {
     pub fn as_last_run(mut self) -> Result<Self> {
         if let Some(scope) = self.database()?.map(|database| database.memo::<Scope>("scope")).transpose()?.flatten() {
             self.config.deliver.mode = scope.mode.unwrap_or(self.config.deliver.mode);
+            self.config.issues.labels = scope.labels.clone().unwrap_or(self.config.issues.labels);
             self.scope = scope;
         }
         Ok(self)

@@ -116,8 +116,12 @@ impl Start {
         let Self { project, events, backend, lifetime, .. } = &self;
         let (config, repository) = (&project.config, &project.repository);
         let (database, store) = (Database::open(&repository.state_dir())?, Store::open(repository)?);
-        let scope =
-            Scope { target: Some(self.target.clone()), mode: Some(config.deliver.mode), ..project.scope.clone() };
+        let scope = Scope {
+            target: Some(self.target.clone()),
+            mode: Some(config.deliver.mode),
+            labels: (*lifetime == Lifetime::Forever).then(|| config.issues.labels.clone()),
+            ..project.scope.clone()
+        };
         database.set_memo("scope", &scope)?;
         if *lifetime == Lifetime::Backlog {
             database.set_memo("controls", &Controls::default())?;
