@@ -13,6 +13,11 @@ for secret in /run/secrets/*; do
     fi
 done
 
+# So that `atoll status` and the like find the demo.
+if [ -z "${ATOLL_REPO_URL:-}" ] && [ "${1:-}" != serve ] && [ -d atoll-demo ]; then
+    cd atoll-demo
+fi
+
 if [ "$(id -u)" != 0 ]; then
     exec /usr/local/libexec/atoll "$@"
 fi

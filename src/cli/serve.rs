@@ -120,8 +120,8 @@ async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Event
         if began.elapsed() > LONGEST_PAUSE {
             pause = FIRST_PAUSE;
         }
-        let cause = format!("{error:#}");
-        site.report(Trouble { cause: cause.clone(), retry_at: jiff::Timestamp::now() + pause });
+        let (cause, since) = (format!("{error:#}"), jiff::Timestamp::now());
+        site.report(Trouble { cause: cause.clone(), since, retry_at: since + pause });
         events.warn(None, format!("{cause}\nTrying again in {}.", humantime::format_duration(pause)));
         tokio::select! {
             () = stop.cancelled() => return,

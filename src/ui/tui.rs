@@ -176,7 +176,7 @@ impl View {
                 Tone::Warning => YELLOW,
                 Tone::Bad => RED,
             };
-            let issue = news.issue.map(|issue| paint(BOLD, format!("{issue} "))).unwrap_or_default();
+            let issue = news.issue.map(|issue| paint(BOLD, format!("{issue:<5} "))).unwrap_or_default();
             let (time, words) = (paint(DIM, clock(news.at, &zone)), paint(style, text::one_line(&news.text)));
             lines.push(format!(" {time}  {issue}{words}"));
         }
@@ -191,7 +191,7 @@ impl View {
         };
         let step = iteration.map_or("starting".into(), |number| format!("iteration {number}"));
         format!(
-            " {}  {} {} {} {}",
+            " {}  {} {}  {} {}",
             paint(CYAN.bold(), key.to_string()),
             paint(BOLD, format!("{issue:<5}")),
             cell(Style::new(), title, (self.width / 4).clamp(12, 48)),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -77,6 +78,10 @@ def steering(page):
     expect(page.locator("#timeline .failed").first).to_be_visible()
     press(page, "Resume")
     expect(page.locator("#landed")).to_have_text("3")
+
+    for step, banners in [("touch broken", 1), ("rm broken", 0)]:
+        subprocess.run(f"{step}; git add -A; git commit -qm '{step}'", shell=True, check=True)
+        expect(page.get_by_text("main fails its check")).to_have_count(banners)
 
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -1,6 +1,6 @@
 //! The Compose stack, from the files that users get, with this build's binary copied into its image.
 
-use std::{net::TcpListener, path::Path};
+use std::{net::TcpListener, path::Path, sync::Mutex};
 
 use serde_json::{Value, json};
 
@@ -16,8 +16,6 @@ struct Stack {
     checkout: Repo,
     name: String,
     port: u16,
-    /// The label `atoll.owner` of its sandboxes. Their `atoll.repo` is that of any other stack too.
-    owner: Option<String>,
 }
 
 impl Stack {
@@ -39,7 +37,12 @@ impl Stack {
             ("DOCKER_BUILDKIT", "0"),
         ];
         checkout.env = settings.map(|(name, value)| (name.into(), value.into())).into();
-        Self { checkout, name, port, owner: None }
+        let stack = Self { checkout, name, port };
+        // One at a time, so that the second build comes from the first one's cache.
+        static BUILDING: Mutex<()> = Mutex::new(());
+        let _turn = BUILDING.lock();
+        stack.compose("build");
+        stack
     }
 
     #[track_caller]
@@ -50,23 +53,11 @@ impl Stack {
     fn api(&self, token: &str) -> Api {
         Api { url: format!("http://127.0.0.1:{}", self.port), token: token.into() }
     }
-
-    /// Its snapshot is the newest image for that folder.
-    fn note_owner(&mut self, folder: &str) {
-        let newest = format!("$(docker images -q --filter label=atoll.repo={folder} | head -1)");
-        let format = r#"'{{index .Config.Labels "atoll.owner"}}'"#;
-        self.owner = Some(self.checkout.sh(&format!("docker image inspect -f {format} {newest}")));
-    }
 }
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        let mut script = format!("docker-compose logs --tail 60; docker-compose down -v; docker rmi {}", self.name);
-        script.extend(
-            self.owner
-                .iter()
-                .map(|owner| format!("; docker images -q -f label=atoll.owner={owner} | xargs docker rmi")),
-        );
+        let script = format!("docker-compose logs --tail 60; docker-compose down -v; docker rmi {} >&2", self.name);
         let output = self.checkout.command("sh").args(["-c", &script]).output();
         println!("{}", output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default());
     }
@@ -74,16 +65,16 @@ impl Drop for Stack {
 
 #[tokio::test]
 async fn with_no_editing_it_serves_the_demo_and_prints_the_way_in() {
-    let mut stack = Stack::new();
+    let stack = Stack::new();
     stack.compose("up -d --wait");
     let link = format!("open http://localhost:{}/#token=", stack.port);
     let log = eventually("the link", async || Some(stack.compose("logs")).filter(|log| log.contains(&link))).await;
     let api = stack.api(log.split_once(&link).unwrap().1.lines().next().unwrap());
     api.until("/counts/landed", json!(5)).await;
-    stack.note_owner("/data/atoll-demo");
     assert!(stack.compose("logs").contains("This is a demo"));
     assert_eq!(stack.compose("port atoll 7878"), format!("127.0.0.1:{}", stack.port));
     assert_eq!(stack.compose("exec -T atoll stat -c %U atoll-demo/.git/atoll/state.db"), "atoll");
+    assert!(stack.compose("exec -T atoll atoll status").contains("5 landed"));
     // Kubernetes may choose any user.
     assert!(stack.compose("exec -T -u 4321:4321 atoll atoll --version").starts_with("atoll "));
 
@@ -105,7 +96,7 @@ async fn an_issue_filed_in_gitea_lands_and_closes_across_a_restart() {
     repo.set("tracker = { kind = 'gitea', poll = '1s' }");
     repo.sh(&format!("git add -f atoll.toml; git commit -qm Settings; git push -q {} main", owner.remote(&name)));
 
-    let mut stack = Stack::new();
+    let stack = Stack::new();
     let settings = format!("ATOLL_REPO_URL={}/{name}.git\nATOLL_TRACKER=gitea\nATOLL_DELIVER=push", gitea.url);
     stack.checkout.write(".env", format!("{settings}\nATOLL_TOKEN={TOKEN}\nATOLL_LISTEN=127.0.0.1:{}\n", stack.port));
     stack.checkout.write("secrets/gitea_token", &owner.token);
@@ -124,7 +115,6 @@ async fn an_issue_filed_in_gitea_lands_and_closes_across_a_restart() {
     let issue = json!({ "title": "In two halves", "labels": [label["id"]] });
     let number = &owner.api(&format!("POST /repos/{name}/issues"), issue).await["number"];
     let _cut_short = gate.wait_for("second-half");
-    stack.note_owner("/data");
     stack.compose("down");
     stack.compose("up -d");
     drop(gate.wait_for("second-half"));
@@ -137,7 +127,7 @@ async fn an_issue_filed_in_gitea_lands_and_closes_across_a_restart() {
     assert_eq!(repo.sh("cat half whole; grep -c halfway progress.txt; git rev-list --count main"), "kept\ndone\n1\n3");
     assert_eq!(state(&json!(unlabelled)).await, "open");
     assert!(api.text(&format!("/api/issues/{number}/transcript")).await.unwrap().contains(r#""number":1"#));
-    assert!(stack.compose("exec -T atoll atoll status").contains("1 landed"));
+    assert!(stack.compose("exec -T atoll atoll status").contains("1 landed, 1 skipped"));
     assert!(!stack.compose("exec -T atoll cat .git/config").contains(&owner.token));
     assert!(!stack.compose("logs").contains(&owner.token));
 }

@@ -44,7 +44,7 @@ async fn it_shows_each_worker_opens_a_stream_and_gives_the_terminal_back() {
     assert!(overview.contains("0 of 2 done") && !overview.contains("First thought"), "{overview}");
 
     terminal.tmux("send-keys 2");
-    assert!(!terminal.shows("First thought on 2").await.contains("on 1"));
+    assert!(!terminal.shows("First thought on 2").await.contains("thought on 1"));
     terminal.tmux("send-keys Escape");
     drop(first);
     terminal.shows("1 of 2 done").await;

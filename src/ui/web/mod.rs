@@ -56,6 +56,7 @@ pub struct Site {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Trouble {
     pub cause: String,
+    pub since: Timestamp,
     pub retry_at: Timestamp,
 }
 
@@ -95,7 +96,10 @@ impl Site {
         for event in feed {
             self.board.send_modify(|board| board.absorb(&event));
             match event.what {
-                What::RunStarted { .. } => _ = self.trouble.send_replace(None),
+                // This thread may be behind, and the trouble that of this very run.
+                What::RunStarted { .. } => {
+                    self.trouble.send_modify(|trouble| _ = trouble.take_if(|old| old.since < event.at))
+                }
                 What::RunEnded { .. } => _ = self.save_timeline(),
                 _ => {}
             }

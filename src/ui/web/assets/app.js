@@ -103,6 +103,13 @@ function drawTop() {
   byId("pause").toggleAttribute("disabled", !world.overview);
 }
 
+/** Whether the target failed its own check, and nothing has passed since. */
+function isRed() {
+  const tells = (/** @type {Span} */ span) =>
+    span.activity === "check" && (span.verdict === "passed" || (span.verdict === "failed" && !span.issues.length));
+  return [...world.spans.values()].findLast(tells)?.verdict === "failed";
+}
+
 function drawBanners() {
   const { demo, trouble, unreadable, overview, limited_until: until } = world;
   const isLimited = until && Date.parse(until) > now();
@@ -114,6 +121,7 @@ function drawBanners() {
     trouble && ["bad", `Atoll cannot work, and tries again at ${clock(trouble.retry_at)}.`, trouble.cause],
     !trouble && overview && unreadable && ["warning", "The backlog cannot be read.", unreadable],
     isLimited && ["warning", "The model provider is limiting or down.", `Agents pause until ${clock(until)}.`],
+    overview?.run && isRed() && ["failed", `${overview.target} fails its check.`, "Nothing starts until it is mended."],
     isSpent && ["warning", "Today's budget is spent.", "Work goes on tomorrow."],
     refusal && ["warning", "That did not work.", refusal],
     demo && ["working", "This is a demo.", sample],
