@@ -168,6 +168,8 @@ impl Board {
             _ => return,
         };
         let Some((_, words)) = describe(&event.what) else { return };
+        // An outage says the same on every try, and would push all else out.
+        self.news.pop_back_if(|last| last.issue == event.issue && last.text.lines().next() == words.lines().next());
         if self.news.len() == NEWS {
             self.news.pop_front();
         }

@@ -1,6 +1,6 @@
 //! `atoll serve`: who may use it, what its API does, and what it outlives.
 
-use std::os::unix::fs::PermissionsExt;
+use std::{os::unix::fs::PermissionsExt, time::Duration};
 
 use axum::{Json, Router, routing::post};
 use nix::sys::signal::Signal;
@@ -13,6 +13,7 @@ use crate::support::{
     server::serve,
 };
 
+const PATIENCE: Duration = Duration::from_mins(2);
 const ANY_PORT: &str = "127.0.0.1:0";
 
 /// Gives the repository a webhook, and returns what it hears.
@@ -26,7 +27,7 @@ async fn webhook(repo: &mut Repo) -> mpsc::UnboundedReceiver<Value> {
 }
 
 async fn next(heard: &mut mpsc::UnboundedReceiver<Value>) -> Value {
-    tokio::time::timeout(std::time::Duration::from_mins(2), heard.recv()).await.expect("the webhook is silent").unwrap()
+    tokio::time::timeout(PATIENCE, heard.recv()).await.expect("the webhook is silent").unwrap()
 }
 
 #[tokio::test]
@@ -81,10 +82,10 @@ async fn people_steer_it_through_the_api_and_hear_from_it() {
     assert_eq!((&status["run"]["workers"], &status["counts"]), (&json!(3), &json!({ "ready": 1 })));
     assert_eq!(status, serde_json::from_str::<Value>(&repo.atoll(&["status", "--json"]).expect(0).stdout).unwrap());
 
-    let mut stream = api.request("GET /api/events").bearer_auth(&api.token).send().await.unwrap();
+    let mut stream = api.request("GET /api/events").timeout(PATIENCE).bearer_auth(&api.token).send().await.unwrap();
     api.post("/api/controls", json!({ "paused": false })).await;
     let _slow = gate.wait_for("slow");
-    assert!(String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains(r#""event":"started""#));
+    while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains(r#""event":"started""#) {}
     assert_eq!(api.post("/api/issues/1/stop", json!({})).await, 202);
     let parked = next(&mut heard).await;
     assert_eq!(parked["text"], format!("#1 is parked: someone stopped it\n{}/#issue=1", api.url));

@@ -84,6 +84,7 @@ export function drawBacklog() {
   }
   const backlog = byId("backlog");
   backlog.dataset.empty = world.issues.size ? "No issue matches." : "No issues. New ones are taken up as they come.";
+  if (!world.overview) backlog.dataset.empty = "The backlog has not been read yet.";
   // An agent's words change several times a second, and a row that was replaced as often could not be clicked.
   sync(backlog, items).forEach((element, place) => {
     const [seat, line] = [seats.get(Number(items[place].key)), element.querySelector(".saying")];

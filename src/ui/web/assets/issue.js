@@ -12,7 +12,17 @@ const note = /** @type {HTMLTextAreaElement} */ (byId("note"));
 const panel = byId("panel");
 
 /** @typedef {{ patch: string, cut: boolean, fingerprint: string | null }} Diff */
-/** @type {{ number: number, tab: string, transcript: Transcript, detail?: Detail, diff?: Diff, asked?: string } | null} */
+/**
+ * @typedef {object} Open
+ * @property {number} number
+ * @property {string} tab
+ * @property {Transcript} transcript
+ * @property {Detail} [detail]
+ * @property {Diff} [diff]
+ * @property {string} [asked] Which change the diff is of.
+ * @property {Issue} [readAt] How the issue stood when all that this tab needs was last read.
+ */
+/** @type {Open | null} */
 let open = null;
 
 /**
@@ -44,7 +54,7 @@ function drawPatch(lines, view, isInHunk = false) {
 
 /**
  * What a tab shows, and what that depends on.
- * @param {NonNullable<typeof open>} shown
+ * @param {Open} shown
  * @returns {[unknown, () => HTMLElement]}
  */
 function content({ tab, transcript, detail, diff }) {
@@ -117,7 +127,8 @@ export async function refreshIssue() {
   if (!shown || document.hidden) return;
   if (shown.tab === "Transcript") shown.transcript.follow();
   const issue = world.issues.get(shown.number);
-  if (isRefreshing || !issue) return;
+  if (isRefreshing || !issue || (shown.readAt === issue && issue.state !== "working")) return;
+  const { tab } = shown;
   isRefreshing = true;
   try {
     const path = `api/issues/${shown.number}`;
@@ -127,6 +138,7 @@ export async function refreshIssue() {
       shown.diff = await call(`${path}/diff`);
       shown.asked = wanted;
     }
+    if (shown.tab === tab) shown.readAt = issue;
   } catch (error) {
     if (shown === open && (!shown.detail || shown.tab === "Diff")) write("issue-refusal", causeOf(error));
   }
@@ -137,7 +149,7 @@ export async function refreshIssue() {
 /** @param {string} tab */
 function choose(tab) {
   if (!open) return;
-  open.tab = tab;
+  [open.tab, open.readAt] = [tab, undefined];
   drawIssue();
   panel.scrollTop = tab === "Transcript" ? panel.scrollHeight : 0;
   refreshIssue();
