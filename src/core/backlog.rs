@@ -157,7 +157,7 @@ fn author(person: Option<Person>, association: Option<String>) -> Option<Author>
 
 impl From<Entry> for Issue {
     fn from(entry: Entry) -> Self {
-        let unix = |text: Option<String>| text.unwrap_or_default().replace("\r\n", "\n");
+        let unix = |text: Option<String>| super::text::unix(&text.unwrap_or_default());
         let comment = |remark| match remark {
             Remark::Typed(body) => Comment { author: None, body: unix(Some(body)) },
             Remark::Exported { body, author: person, association } => {

@@ -17,7 +17,7 @@ pub enum Notes {
 
 /// A log's text. Old entries in a stray encoding are never a reason to refuse it.
 pub fn read(log: &[u8]) -> String {
-    UTF_8.decode(log).0.replace("\r\n", "\n")
+    text::unix(&UTF_8.decode(log).0)
 }
 
 /// What the agent wrote while the file went from `before` to `after`. `own` is the entry at the

@@ -8,7 +8,11 @@ use regex::{Captures, Regex};
 pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     anyhow::ensure!(!malformed && !text.contains('\0'), "it is not UTF-8 text; save it as UTF-8");
-    Ok(text.replace("\r\n", "\n"))
+    Ok(unix(&text))
+}
+
+pub fn unix(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// The start of `text`, in at most `limit` bytes, with a mark if it was cut.
@@ -97,7 +101,7 @@ mod tests {
     fn byte_order_marks_and_line_ends_do_not_matter() {
         let utf16: Vec<u8> = "\u{feff}é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(&utf16).unwrap(), "é\n");
-        assert_eq!(decode("\u{feff}é\n".as_bytes()).unwrap(), "é\n");
+        assert_eq!(decode("\u{feff}é\r".as_bytes()).unwrap(), "é\n");
         assert!(decode(b"caf\xe9").is_err());
     }
 

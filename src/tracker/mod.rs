@@ -15,7 +15,6 @@ use std::{path::Path, sync::Arc};
 use anyhow::Result;
 use async_trait::async_trait;
 use secrecy::SecretString;
-use sha2::{Digest, Sha256};
 
 pub use self::{
     location::{Location, locate},
@@ -24,6 +23,7 @@ pub use self::{
 use crate::core::{
     config::TrackerKind,
     issue::{Issue, Number},
+    text::unix,
 };
 
 /// Every write is safe to repeat. Text is sent as it is given: the caller defuses what an agent wrote.
@@ -114,11 +114,7 @@ pub fn with_token(
 
 /// A name for `text` that is safe inside any markup.
 fn digest(text: &str) -> String {
-    Sha256::digest(text).iter().take(16).map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn unix(text: &str) -> String {
-    text.replace("\r\n", "\n")
+    crate::core::digest::fingerprint([text])
 }
 
 /// Whether a pull request from this branch is Atoll's own.
