@@ -91,10 +91,15 @@ impl Launcher {
     }
 
     pub fn kill_all(&self) {
+        self.kill_all_but(None);
+    }
+
+    pub fn kill_all_but(&self, spared: Option<u32>) {
         let mark = format!("{FAMILY}={}", self.family);
         let is_ours = |pid: &i32| {
             let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
+            spared != Some(*pid as u32)
+                && environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
         };
         // One may fork while the others are being killed.
         for _ in 0..200 {
