@@ -21,6 +21,9 @@ const CONFIG: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n
     \ttrustctime = false\n\tfsync = none\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n\
     [user]\n\tname = Atoll agent\n\temail = agent@atoll.invalid\n";
 
+/// What a test run leaves. Where no `.gitignore` names it, it would land, and conflict with every other issue's.
+const CACHES: &str = "__pycache__/\n";
+
 fn scratch_with(bytes: &[u8]) -> Result<File> {
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
@@ -60,6 +63,7 @@ pub fn init(folder: &Path) -> Result<()> {
         fs::create_dir_all(git_dir.join(part))?;
     }
     fs::write(git_dir.join("HEAD"), "ref: refs/heads/unborn\n")?;
+    fs::write(git_dir.join("info/exclude"), CACHES)?;
     let lfs = |verb| format!("\t{verb} = sh {KIT}/start lfs {verb}\n");
     Ok(fs::write(git_dir.join("config"), format!("{CONFIG}[filter \"lfs\"]\n{}{}", lfs("clean"), lfs("smudge")))?)
 }
