@@ -50,8 +50,14 @@ pub fn plain(output: &[u8]) -> String {
 /// The line of a failed check's output that says most about the failure.
 pub fn evidence(output: &str) -> String {
     let lines = || output.lines().map(str::trim).filter(|line| !line.is_empty());
+    // pytest's heading comes before the line that names the test.
+    let is_heading = |line: &str| ["FAILURES", "ERRORS"].contains(&line.trim_matches(['=', ' ']));
     let names_a_test = |line: &&str| ["FAIL", "not ok", "ERROR", "✕"].iter().any(|sign| line.contains(sign));
-    head(lines().find(names_a_test).or(lines().next_back()).unwrap_or("no output"), 200).into_owned()
+    head(
+        lines().filter(|line| !is_heading(line)).find(names_a_test).or(lines().next_back()).unwrap_or("no output"),
+        200,
+    )
+    .into_owned()
 }
 
 /// Makes text safe for a commit message or a comment: it closes no issue, pings nobody, skips no CI,
