@@ -33,7 +33,7 @@ use super::{
 use crate::{
     core::{
         backoff::{self, Reaction},
-        config::{Agent, ProviderKind},
+        config::{Agent, AgentKind, ProviderKind},
         text,
         usage::Usage,
     },
@@ -121,6 +121,12 @@ struct Call {
     body: Bytes,
 }
 
+impl Call {
+    fn get(endpoint: Endpoint, path: &str) -> Self {
+        Self { method: Method::GET, endpoint, path: path.into(), headers: HeaderMap::new(), body: Bytes::new() }
+    }
+}
+
 /// An error in a form that every runtime reads, with a status that none retries.
 fn refusal(message: impl ToString) -> Response {
     let error = json!({ "type": "invalid_request_error", "message": format!("Atoll: {}", message.to_string()) });
@@ -190,6 +196,12 @@ impl Gateway {
                 request::confine(&mut body, self.agent.model.as_deref()).map_err(anyhow::Error::msg)?;
             }
             request::ask_for_usage(&call.path, &mut body);
+            if let Some(effort) = &self.agent.reasoning_effort
+                && self.agent.kind == AgentKind::Copilot
+                && self.upstream.kind != ProviderKind::Copilot
+            {
+                request::ask_for_effort(&call.path, &mut body, effort);
+            }
             premium_requests = self.premium_requests(&call.headers, &body);
             call.body = serde_json::to_vec(&body)?.into();
         }
@@ -197,7 +209,7 @@ impl Gateway {
             account.cut_short.cancel();
             bail!("the token budget is spent");
         }
-        let reply = match self.send_patiently(&call).await {
+        let reply = match self.find_and_send(&call).await {
             Ok(Ok(reply)) => reply,
             Ok(Err(passed_on)) => return Ok(passed_on),
             Err(error) => {
@@ -252,6 +264,18 @@ impl Gateway {
         self.upstream.authorize(request).send().await
     }
 
+    /// Copilot's runtime goes straight to the models, but only the account says where those are.
+    async fn find_and_send(&self, call: &Call) -> Result<Result<reqwest::Response, Response>> {
+        let is_lost = self.upstream.kind == ProviderKind::Copilot && self.state().copilot_api.is_none();
+        if is_lost && call.endpoint != Endpoint::Account {
+            match self.send_patiently(&Call::get(Endpoint::Account, request::ACCOUNT)).await? {
+                Ok(account) => _ = self.learn_from(Endpoint::Account, account.json().await?),
+                refused => return Ok(refused),
+            }
+        }
+        self.send_patiently(call).await
+    }
+
     /// A good reply, or a bad one for the runtime. An error means that the iteration cannot go on.
     async fn send_patiently(&self, call: &Call) -> Result<Result<reqwest::Response, Response>> {
         let began = tokio::time::Instant::now();
@@ -274,7 +298,10 @@ impl Gateway {
             match backoff::react(status.map(|status| status.as_u16()), header, &complaint, state.provider, now) {
                 Reaction::PassOn => {
                     let status = status.unwrap_or(StatusCode::BAD_GATEWAY);
-                    return Ok(Err((status, [(header::CONTENT_TYPE, "application/json")], complaint).into_response()));
+                    // Without GitHub's id for the request, Copilot blames a firewall and hides the complaint.
+                    let id = header("x-github-request-id").map(|id| [("x-github-request-id", id)]);
+                    let kind = [(header::CONTENT_TYPE, "application/json")];
+                    return Ok(Err((status, kind, id, complaint).into_response()));
                 }
                 Reaction::WaitUntil(until) if state.paused_until > now => {
                     state.paused_until = state.paused_until.max(until)
@@ -304,16 +331,9 @@ impl Gateway {
     /// The names of the models on offer. It spends nothing, so it also serves to try the credential.
     pub async fn models(&self) -> Result<Vec<String>> {
         let mut listing = Value::Null;
-        let account =
-            (self.upstream.kind == ProviderKind::Copilot).then_some((Endpoint::Account, "/copilot_internal/user"));
+        let account = (self.upstream.kind == ProviderKind::Copilot).then_some((Endpoint::Account, request::ACCOUNT));
         for (endpoint, path) in account.into_iter().chain([(Endpoint::Free, "/models")]) {
-            let mut call = Call {
-                method: Method::GET,
-                endpoint,
-                path: path.into(),
-                headers: HeaderMap::new(),
-                body: Bytes::new(),
-            };
+            let mut call = Call::get(endpoint, path);
             if self.upstream.kind == ProviderKind::Anthropic {
                 call.path += "?limit=1000";
                 call.headers.insert("anthropic-version", "2023-06-01".parse()?);

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::core::config::ProviderKind;
 
+pub const ACCOUNT: &str = "/copilot_internal/user";
 const REMOTE_FIELDS: [&str; 9] = [
     "web_search_options",
     "search_parameters",
@@ -31,7 +32,7 @@ const LOCAL_TOOLS: [&str; 11] = [
     "computer",
     "allowed_tools",
 ];
-const HEADERS: [&str; 14] = [
+const HEADERS: [&str; 16] = [
     "accept",
     "user-agent",
     "anthropic-",
@@ -44,6 +45,8 @@ const HEADERS: [&str; 14] = [
     "x-initiator",
     "x-github-api-version",
     "x-interaction-",
+    "x-codex-beta-features",
+    "x-openai-internal-codex-",
     "originator",
     "session",
 ];
@@ -61,7 +64,7 @@ pub enum Endpoint {
 pub fn endpoint(kind: ProviderKind, method: &Method, path: &str) -> Option<(Endpoint, String)> {
     let path = path.strip_prefix("/v1").unwrap_or(path);
     let endpoint = match (method.as_str(), path) {
-        ("GET", "/copilot_internal/user") if kind == ProviderKind::Copilot => Endpoint::Account,
+        ("GET", ACCOUNT) if kind == ProviderKind::Copilot => Endpoint::Account,
         ("GET", "/models") | ("POST", "/messages/count_tokens") => Endpoint::Free,
         ("POST", "/chat/completions" | "/responses" | "/responses/compact" | "/messages") => Endpoint::Generate,
         _ => return None,
@@ -81,6 +84,18 @@ pub fn ask_for_usage(path: &str, body: &mut Value) {
     fields.remove("background");
     if path == "/chat/completions" && fields.get("stream") == Some(&Value::Bool(true)) {
         fields.insert("stream_options".into(), json!({ "include_usage": true }));
+    }
+}
+
+/// With a provider of the user's own, Copilot passes the effort on only for models that it knows.
+pub fn ask_for_effort(path: &str, body: &mut Value, effort: &str) {
+    let (name, value) = match path {
+        "/chat/completions" => ("reasoning_effort", json!(effort)),
+        "/messages" => ("output_config", json!({ "effort": effort })),
+        _ => return,
+    };
+    if let Some(fields) = body.as_object_mut() {
+        fields.entry(name).or_insert(value);
     }
 }
 
