@@ -10,6 +10,18 @@ use crate::{
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY},
 };
 
+/// They would take the work off its branch, or put it off until after the iteration.
+const UNFIT_TOOLS: [&str; 8] = [
+    "Monitor",
+    "EnterWorktree",
+    "ExitWorktree",
+    "CronCreate",
+    "CronDelete",
+    "CronList",
+    "ScheduleWakeup",
+    "RemoteTrigger",
+];
+
 pub struct Claude {
     pub setup: AgentSetup,
     pub launcher: Launcher,
@@ -25,12 +37,16 @@ impl Claude {
         command.arg(format!("--mcp-config={tools}"));
         command.args(agent.model.iter().map(|model| format!("--model={model}")));
         command.args(agent.reasoning_effort.iter().map(|effort| format!("--effort={effort}")));
-        for (flag, names) in [("--tools", &agent.allow_tools), ("--disallowedTools", &agent.deny_tools)] {
-            command.args((!names.is_empty()).then(|| format!("{flag}={}", names.join(","))));
-        }
+        command.args((!agent.allow_tools.is_empty()).then(|| format!("--tools={}", agent.allow_tools.join(","))));
+        // The gateway takes the search out of WebSearch's request, so its results would be made up.
+        let unfit = UNFIT_TOOLS.into_iter().chain((!agent.provider_tools).then_some("WebSearch"));
+        let denied: Vec<_> = unfit.chain(agent.deny_tools.iter().map(String::as_str)).collect();
+        command.arg(format!("--disallowedTools={}", denied.join(",")));
         let key = if self.setup.subscription { "CLAUDE_CODE_OAUTH_TOKEN" } else { "ANTHROPIC_API_KEY" };
         command.env("ANTHROPIC_BASE_URL", model_url()).env(key, PLACEHOLDER_KEY).env("ENABLE_TOOL_SEARCH", "false");
         command.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1").env("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1");
+        // It would not exit while one runs, and a server runs for ever.
+        command.env("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1");
         command
     }
 }
@@ -44,6 +60,9 @@ impl Agent for Claude {
             let message: Value = serde_json::from_str(&line).unwrap_or_default();
             let blocks = message.pointer("/message/content").and_then(Value::as_array).into_iter().flatten();
             match str_at(&message, "/type") {
+                "stream_event" if matches!(str_at(&message, "/event/type"), "message_start" | "message_stop") => {
+                    voice.end_message().await
+                }
                 "stream_event" => {
                     voice.say(Stream::Reasoning, str_at(&message, "/event/delta/thinking")).await;
                     voice.say(Stream::Text, str_at(&message, "/event/delta/text")).await;

@@ -32,6 +32,8 @@ impl Codex {
         command.args(["exec", "--json", "--ephemeral", "--disable", "plugins", "--disable", "apps"]);
         command.args(["--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]);
         command.args(["-c", "analytics.enabled=false", "-c", "mcp_servers.atoll.required=true"]);
+        // A login shell resets PATH, and with it loses the image's toolchains.
+        command.args(["-c", "allow_login_shell=false"]);
         for (key, value) in settings {
             command.arg("-c").arg(format!("{key}={}", toml::Value::from(value)));
         }
@@ -40,16 +42,30 @@ impl Codex {
     }
 }
 
+/// What the model asked to run, without the shell and the quotes that Codex puts around it.
+fn script(command: &str) -> String {
+    match shlex::split(command).as_deref() {
+        Some([_, flag, script]) if flag == "-c" => script.clone(),
+        _ => command.into(),
+    }
+}
+
 #[async_trait]
 impl Agent for Codex {
     async fn turn(&mut self, iteration: &Iteration, mut voice: Voice) -> Result<String> {
+        // Codex cannot move what its first start left in the image's layer, and would say so in every turn.
+        if let Some(home) = dirs::home_dir() {
+            _ = std::fs::remove_dir_all(home.join(".codex/tmp"));
+        }
         let mut conversation = self.launcher.converse(&mut self.command(), &iteration.prompt, &voice)?;
         let mut said = String::new();
         while let Some(line) = conversation.line().await {
             let event: Value = serde_json::from_str(&line).unwrap_or_default();
             let item = &event["item"];
             match (str_at(&event, "/type"), str_at(item, "/type")) {
-                ("item.started", "command_execution") => voice.tool_started("shell", &item["command"]).await,
+                ("item.started", "command_execution") => {
+                    voice.tool_started("shell", &json!(script(str_at(item, "/command")))).await
+                }
                 ("item.started", "mcp_tool_call") => {
                     voice.tool_started(str_at(item, "/tool"), &item["arguments"]).await
                 }

@@ -1,6 +1,8 @@
 //! GitHub Copilot, through its SDK. The runtime is slow to start, so one process serves all of an issue's
 //! turns, each in a session of its own.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use github_copilot_sdk::{
@@ -9,7 +11,7 @@ use github_copilot_sdk::{
     subscription::RecvErrorKind,
     types::{McpHttpServerConfig, McpServerConfig, ProviderConfig, SessionConfig},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::process::Child;
 
 use super::{Agent, Voice, model_url, process::Launcher, str_at, tools_url};
@@ -20,6 +22,11 @@ use crate::{
     },
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY, WORKTREE},
 };
+
+/// How long the runtime may take to go on after an answer that called no tool.
+const AFTERTHOUGHT: Duration = Duration::from_secs(2);
+const ATOLLS_TOOLS: [&str; 6] =
+    ["list_open_issues", "list_generated_tasks", "update_tasks", "get_progress_summary", "search_progress", "blocked"];
 
 pub struct Copilot {
     setup: AgentSetup,
@@ -59,17 +66,34 @@ impl Copilot {
         Ok(client)
     }
 
+    async fn in_new_session(&mut self, prompt: &str, voice: Voice) -> Result<String> {
+        let client = self.client().await?;
+        let session = client.create_session(self.session_config()).await.context("could not open a session")?;
+        let (_, runtime) = self.runtime.as_mut().context("is not running")?;
+        let said = tokio::select! {
+            said = converse(&session, prompt, voice) => said?,
+            status = runtime.wait() => bail!("exited with status {}", super::process::code(status?)),
+        };
+        // The SDK's own way to end a session is newer than the pinned runtime.
+        client.call("session.destroy", Some(json!({ "sessionId": session.id() }))).await.context("did not end")?;
+        Ok(said)
+    }
+
     fn session_config(&self) -> SessionConfig {
         let agent = &self.setup.agent;
         let tools = McpHttpServerConfig { url: tools_url(), tools: Some(vec!["*".into()]), ..Default::default() };
         let mut config = SessionConfig::default().approve_all_permissions();
-        config.model = agent.model.clone();
+        // GitHub's names are in lower case, and Coralph's users write them as "GPT-5.1-Codex".
+        let is_subscribed = self.setup.provider == Some(ProviderKind::Copilot);
+        config.model = agent.model.clone().map(|model| if is_subscribed { model.to_lowercase() } else { model });
         config.reasoning_effort = agent.reasoning_effort.clone();
         config.streaming = Some(true);
         config.working_directory = Some(WORKTREE.into());
         config.mcp_servers = Some([("atoll".to_owned(), McpServerConfig::Http(tools))].into_iter().collect());
-        config.available_tools = Some(agent.allow_tools.clone()).filter(|names| !names.is_empty());
-        config.excluded_tools = Some(agent.deny_tools.clone()).filter(|names| !names.is_empty());
+        // The prompt relies on Atoll's tools, so they are always allowed.
+        config.available_tools = tools_named(&agent.allow_tools)
+            .map(|names| [names, ATOLLS_TOOLS.map(|name| format!("atoll-{name}")).into()].concat());
+        config.excluded_tools = tools_named(&agent.deny_tools);
         config.provider = self.setup.provider.filter(|&kind| kind != ProviderKind::Copilot).map(|kind| {
             let mut provider = ProviderConfig::default();
             provider.provider_type = Some(if kind == ProviderKind::Anthropic { "anthropic" } else { "openai" }.into());
@@ -82,35 +106,59 @@ impl Copilot {
     }
 }
 
+/// Takes tools' own names, and the kinds of permission that Coralph's users write. None for no words.
+fn tools_named(words: &[String]) -> Option<Vec<String>> {
+    let names = words.iter().flat_map(|word| match word.to_lowercase().as_str() {
+        "shell" | "bash" => vec!["bash", "read_bash", "write_bash", "stop_bash", "list_bash"],
+        "write" => vec!["create", "edit", "apply_patch", "str_replace_editor"],
+        "read" => vec!["view", "grep", "rg", "glob"],
+        "url" => vec!["web_fetch"],
+        _ => vec![word.as_str()],
+    });
+    (!words.is_empty()).then(|| names.map(String::from).collect())
+}
+
+/// The model that the subscription itself offers first.
+async fn services_default() -> Option<String> {
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().ok()?;
+    let listing: Value = client.get(model_url() + "/models").send().await.ok()?.json().await.ok()?;
+    Some(listing["data"].as_array()?.iter().find(|model| model["is_chat_default"] == true)?["id"].as_str()?.into())
+}
+
 #[async_trait]
 impl Agent for Copilot {
     async fn turn(&mut self, iteration: &Iteration, voice: Voice) -> Result<String> {
-        let client = self.client().await?;
-        let session = client.create_session(self.session_config()).await.context("could not open a session")?;
-        let (_, runtime) = self.runtime.as_mut().context("is not running")?;
-        let said = tokio::select! {
-            said = converse(&session, &iteration.prompt, voice) => said?,
-            status = runtime.wait() => bail!("exited with status {}", super::process::code(status?)),
-        };
-        // The SDK's own way to end a session is newer than the pinned runtime.
-        client.call("session.destroy", Some(json!({ "sessionId": session.id() }))).await.context("did not end")?;
-        Ok(said)
+        match self.in_new_session(&iteration.prompt, voice.clone()).await {
+            // The runtime's default is built into it, and a plan may lack that model or GitHub may retire it.
+            Err(error) if self.setup.agent.model.is_none() && error.to_string().contains("No model available") => {
+                let model = services_default().await.context("has no default model on this plan; pass --model")?;
+                voice.say(Stream::Output, &format!("Using {model}, the subscription's default model.\n")).await;
+                self.setup.agent.model = Some(model);
+                self.in_new_session(&iteration.prompt, voice).await
+            }
+            said => said,
+        }
     }
 
     fn rest(&mut self, finished: bool) {
         if !finished {
             self.runtime = None;
-            self.launcher.kill_all();
         }
+        self.launcher.kill_all_but(self.runtime.as_ref().and_then(|(_, runtime)| runtime.id()));
     }
 }
 
 async fn converse(session: &Session, prompt: &str, mut voice: Voice) -> Result<String> {
     let mut events = session.subscribe();
     session.send(prompt).await.context("did not take the prompt")?;
-    let mut said = String::new();
+    let (mut said, mut has_answered, mut is_resting, mut helpers) = (String::new(), false, false, 0);
     loop {
-        let event = match events.recv().await {
+        // A session is not idle while a command of its own runs in the background, and a server runs for ever.
+        let next = tokio::select! {
+            next = events.recv() => next,
+            () = tokio::time::sleep(AFTERTHOUGHT), if is_resting && helpers <= 0 => return Ok(said),
+        };
+        let event = match next {
             Ok(event) => event,
             Err(error) if matches!(error.kind(), RecvErrorKind::Lagged(_)) => continue,
             Err(_) => bail!("closed its session"),
@@ -120,9 +168,22 @@ async fn converse(session: &Session, prompt: &str, mut voice: Voice) -> Result<S
         match event.event_type.as_str() {
             "assistant.reasoning_delta" => voice.say(Stream::Reasoning, str_at(data, "/deltaContent")).await,
             "assistant.message_delta" => voice.say(Stream::Text, str_at(data, "/deltaContent")).await,
-            "assistant.message" if is_own => said = str_at(data, "/content").to_owned(),
+            "assistant.message_start" => voice.end_message().await,
+            "assistant.message" if is_own => {
+                said = str_at(data, "/content").to_owned();
+                has_answered = data["toolRequests"].as_array().is_none_or(Vec::is_empty);
+                voice.end_message().await;
+            }
+            "assistant.turn_start" if is_own => (has_answered, is_resting) = (false, false),
+            "assistant.turn_end" if is_own => is_resting = has_answered,
+            "subagent.started" => helpers += 1,
+            "subagent.completed" | "subagent.failed" => helpers -= 1,
             "tool.execution_start" => voice.tool_started(str_at(data, "/toolName"), &data["arguments"]).await,
-            "tool.execution_complete" => voice.tool_ended(str_at(data, "/result/content")).await,
+            "tool.execution_complete" => {
+                let output = data["error"]["message"].as_str().unwrap_or(str_at(data, "/result/content"));
+                let quiet = output.rsplit_once("<shellId: ").filter(|(_, end)| end.ends_with(" exit code 0>"));
+                voice.tool_ended(quiet.map_or(output, |(output, _)| output)).await
+            }
             "session.error" if is_own => bail!("failed: {}", str_at(data, "/message")),
             "session.idle" if is_own => return Ok(said),
             _ => {}

@@ -61,7 +61,13 @@ impl Voice {
         }
     }
 
+    /// Streamed text has no line end of its own, and would run into the next message, or into its own retry.
+    async fn end_message(&self) {
+        self.say(Stream::Text, "\n").await;
+    }
+
     async fn tool_started(&mut self, name: &str, input: &Value) {
+        let name = name.trim_start_matches("mcp__atoll__").trim_start_matches("atoll-");
         let gist = ["command", "path", "file_path", "pattern"].iter().find_map(|key| input[key].as_str());
         let gist = gist.or(input.as_str()).map_or_else(|| input.to_string(), str::to_owned);
         self.say(Stream::Tool, &format!("{name} {}\n", text::head(&text::one_line(&gist), 300))).await;
