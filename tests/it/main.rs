@@ -1,5 +1,6 @@
 //! Integration tests: a file for each behaviour, and helpers in `support`.
 
+mod agents;
 mod backlog;
 mod browser;
 mod compose;
@@ -7,6 +8,7 @@ mod containment;
 mod crashes;
 mod delivery;
 mod exec;
+mod gateway;
 mod input;
 mod promises;
 mod repositories;

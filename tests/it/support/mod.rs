@@ -4,6 +4,7 @@ pub mod fake_azure;
 pub mod fake_github;
 pub mod gate;
 pub mod gitea;
+pub mod model;
 pub mod repo;
 pub mod server;
 pub mod simulation;
