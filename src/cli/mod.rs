@@ -35,17 +35,23 @@ impl Exit {
 }
 
 pub fn main() -> ExitCode {
+    #[expect(deprecated, reason = "bollard builds on ring, and a second TLS library would not earn its place")]
+    let provider = rustls::crypto::ring::default_provider();
+    _ = provider.install_default();
     #[cfg(target_os = "linux")]
     if std::env::args_os().skip(1).eq(["worker"]) {
+        // After a panic it would wait for its read of stdin, and the coordinator for it.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::exit(101)
+        }));
         // This runs in every sandbox, so it does without the parser and without threads.
         return finish(tokio::runtime::Builder::new_current_thread(), async {
             crate::worker::run().await.map(|()| Exit::DONE)
         });
     }
     let cli = parse();
-    #[expect(deprecated, reason = "bollard builds on ring, and a second TLS library would not earn its place")]
-    let provider = rustls::crypto::ring::default_provider();
-    _ = provider.install_default();
     finish(tokio::runtime::Builder::new_multi_thread(), dispatch(cli))
 }
 
