@@ -82,7 +82,12 @@ impl Kit {
             files.extend(runtime.files.iter().map(|(place, file)| (Path::new("runtime").join(place), file.clone())));
             let spare =
                 |library: PathBuf| (Path::new("spare").join(library.strip_prefix("/").unwrap_or(&library)), library);
-            files.extend(libraries(&runtime.program).into_iter().map(spare));
+            let linked = libraries(&runtime.program);
+            // Copilot's own modules, which it loads later, need these parts of glibc as well.
+            let libc = linked.iter().filter(|library| library.ends_with("libc.so.6"));
+            let late = libc.flat_map(|libc| ["librt.so.1", "libutil.so.1"].map(|name| libc.with_file_name(name)));
+            let late = late.filter(|library| library.exists() && !linked.contains(library));
+            files.extend(linked.iter().cloned().chain(late).map(spare));
         }
         Ok(Self { files, start, certificates: certificates() })
     }
