@@ -23,6 +23,7 @@ use crate::{
         queue::Queue,
         schedule::Stage,
         status::{Controls, Facts},
+        text,
     },
     gateway::{
         model::{Alarm, Gateway},
