@@ -8,6 +8,7 @@ pub mod agent;
 pub mod cli;
 pub mod coordinator;
 pub mod core;
+mod env;
 pub mod gateway;
 pub mod git;
 pub mod link;

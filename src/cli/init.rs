@@ -69,7 +69,11 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
     let tried = try_setup(&mut project, yes).await;
     create(&project, config::FILE, &settings_file(&project.config))?;
     super::exec::approve(&project)?;
-    tried.unwrap_or_else(|error| terminal::complain(&error.context("`setup` was not tried")));
+    tried.unwrap_or_else(|error| {
+        terminal::complain(
+            &error.context("`setup` was not tried; to try again, remove atoll.toml and rerun `atoll init`"),
+        )
+    });
     say(match (&project.config.verify, project.path(&project.scope.issues_file).exists()) {
         (None, _) => "No language was recognised. Set `verify` in atoll.toml to the command that runs your tests.",
         (_, true) => "Next: `atoll doctor`, then `atoll`.",
@@ -104,7 +108,7 @@ fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
         ("CLAUDE_CODE_OAUTH_TOKEN", AgentKind::Claude),
         ("OPENAI_API_KEY", AgentKind::Codex),
     ];
-    let has_key = keys.into_iter().find(|(name, _)| std::env::var_os(name).is_some() && config.provider.is_none());
+    let has_key = keys.into_iter().find(|(name, _)| crate::env::variable(name).is_some() && config.provider.is_none());
     config.agent.kind = agent.or(has_key.map(|(_, kind)| kind)).unwrap_or_default();
 }
 
@@ -133,7 +137,7 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
                 continue;
             }
             Some(_) => say(format!(
-                "{}\n`atoll init --yes` allows the public hosts that `setup` asks for.",
+                "{}\nOr remove atoll.toml and run `atoll init --yes`, which allows the public hosts that `setup` asks for.",
                 crate::gateway::advice(&ran.refused)
             )),
         }
@@ -145,6 +149,7 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
 fn settings_file(config: &Config) -> String {
     let line = |key: &str, value: Option<Value>| value.map(|value| format!("{key} = {value}\n")).unwrap_or_default();
     let text = |key, value: Option<&str>| line(key, value.map(Value::from));
+    let list = |key, values: &[String]| line(key, (!values.is_empty()).then(|| values.to_vec().into()));
     let hosts: Vec<_> = config.sandbox.allow_hosts.iter().map(ToString::to_string).collect();
     let mut file = line("workers", config.workers.map(|workers| (workers.get() as i64).into()));
     file += &text("setup", config.setup.as_deref());
@@ -154,15 +159,24 @@ fn settings_file(config: &Config) -> String {
         line("kind", Value::try_from(config.agent.kind).ok()),
         text("model", config.agent.model.as_deref())
     );
+    file += &text("reasoning_effort", config.agent.reasoning_effort.as_deref());
+    file += &(list("allow_tools", &config.agent.allow_tools) + &list("deny_tools", &config.agent.deny_tools));
     if let Some(provider) = &config.provider {
         file += &format!("\n[provider]\n{}", line("type", Value::try_from(provider.kind).ok()));
         file += &text("base_url", provider.base_url.as_ref().map(|url| url.as_str()));
         file += &(text("api_key_env", provider.api_key_env.as_deref())
             + &line("wire_api", Value::try_from(provider.wire_api).ok()));
     }
-    if config.deliver.mode != Mode::Local {
-        file += &format!("\n[deliver]\n{}", line("mode", Value::try_from(config.deliver.mode).ok()));
-    }
+    let tables = [
+        ("issues", list("labels", &config.issues.labels)),
+        ("tracker", text("repo", config.tracker.repo.as_deref())),
+        (
+            "deliver",
+            line("mode", Value::try_from(config.deliver.mode).ok().filter(|_| config.deliver.mode != Mode::Local)),
+        ),
+        ("limits", line("run_iterations", config.limits.run_iterations.map(Value::from))),
+    ];
+    file.extend(tables.iter().filter(|(_, keys)| !keys.is_empty()).map(|(name, keys)| format!("\n[{name}]\n{keys}")));
     file += &format!(
         "\n[sandbox]\n{}{}",
         text("image", config.sandbox.image.as_deref()),

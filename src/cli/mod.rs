@@ -1,6 +1,7 @@
 //! Parses the command line, prints, and chooses the exit status.
 
 mod args;
+mod clone;
 mod demo;
 mod doctor;
 mod exec;

@@ -45,14 +45,14 @@ pub async fn run(args: Run) -> Result<Exit> {
 }
 
 /// An audience that keeps the transcripts.
-pub fn audience(project: &Project) -> Audience {
-    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(&project.repository.state_dir()));
-    audience.add(move |feed| feed.for_each(|event| _ = transcripts.append(&event)));
+pub fn audience(state_dir: &std::path::Path) -> Audience {
+    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(state_dir));
+    audience.add(move |feed| transcripts.record(feed));
     audience
 }
 
 pub async fn work(project: Project, ui: Ui) -> Result<Exit> {
-    let mut audience = audience(&project);
+    let mut audience = audience(&project.repository.state_dir());
     let stop = terminal::interruptions(&audience.events)?;
     match ui {
         Ui::Json => audience.add(terminal::print_json),

@@ -3,21 +3,16 @@
 use std::{
     io::Write,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use secrecy::ExposeSecret;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Exit,
-    args::Serve,
-    demo, project,
-    terminal::{self, Audience},
-};
+use super::{Exit, args::Serve, clone, demo, project, run, terminal};
 use crate::{
     coordinator::{self, Events, Halt, Lifetime, Project},
     core::{
@@ -25,27 +20,21 @@ use crate::{
         event::What,
         mistake::mistake,
     },
-    git::{Git, Login, Remote, Repository},
-    store::{self, transcripts::Transcripts},
-    tracker,
+    env::variable,
+    git::Repository,
     ui::web::{Site, Token, Trouble, webhook},
 };
 
 /// The pause after a failure doubles from the first to the longest. A run that outlasts that starts it afresh.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_mins(5);
-const FETCH_TIMEOUT: Duration = Duration::from_hours(1);
-const DEMO_FOLDER: &str = "atoll-demo";
+pub const DEMO_FOLDER: &str = "atoll-demo";
 
 /// Where the project comes from.
 enum Source {
     Checkout,
     Clone(String),
     Demo(PathBuf),
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 pub async fn serve(args: Serve) -> Result<Exit> {
@@ -62,10 +51,9 @@ pub async fn serve(args: Serve) -> Result<Exit> {
     let token = given.as_deref().map_or_else(|| Token::kept_in(&state_dir), |token| Ok(Token(token.into())))?;
     let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
 
-    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(&state_dir));
+    let mut audience = run::audience(&state_dir);
     let (events, is_demo) = (audience.events.clone(), matches!(source, Source::Demo(_)));
     let site = Site::new(token.clone(), address.clone(), is_demo, events.clone());
-    audience.add(move |feed| feed.for_each(|event| _ = transcripts.append(&event)));
     audience.add({
         let site = site.clone();
         move |feed| site.follow(feed)
@@ -142,7 +130,7 @@ impl Source {
             }
             Self::Demo(folder) if folder.join(".git").exists() => Repository::discover(folder).await,
             Self::Demo(folder) => Ok(demo::make(Some(folder.clone())).await?.repository),
-            Self::Clone(url) => begin_clone(&here, url).await,
+            Self::Clone(url) => clone::begin(&here, url).await,
         }
     }
 
@@ -151,10 +139,11 @@ impl Source {
         match self {
             Self::Demo(folder) => {
                 let mut project = Project::open(folder).await?;
+                args.settings.clone().apply(&mut project)?;
                 project.config.sandbox.image = Some(demo::image().await?);
                 return Ok(project);
             }
-            Self::Clone(url) => catch_up(url, args, events).await?,
+            Self::Clone(url) => clone::catch_up(url, args, events).await?,
             Self::Checkout => {}
         }
         let mut project = project(args.settings.clone()).await?;
@@ -171,70 +160,4 @@ impl Source {
         }
         Ok(project)
     }
-}
-
-/// A clone is made in steps that are safe to repeat. This one needs no network, so that the dashboard can
-/// come up and say what is wrong with the others.
-async fn begin_clone(folder: &Path, url: &str) -> Result<Repository> {
-    if !folder.join(".git").exists() {
-        let is_foreign =
-            |file: std::fs::DirEntry| !["lost+found", DEMO_FOLDER].iter().any(|own| file.file_name() == *own);
-        if folder.read_dir()?.flatten().any(is_foreign) {
-            let what = format!("cannot clone into {}, which is not empty", folder.display());
-            return Err(mistake(what, "start in an empty folder, or unset ATOLL_REPO_URL"));
-        }
-        Git::new(folder, ["init", "-q"]).run().await?;
-    }
-    let repository = Repository::discover(folder).await?;
-    let origin = repository.setting("remote.origin.url");
-    if origin.is_none() || origin != Some(url) && repository.resolve("HEAD").await?.is_none() {
-        repository.git(["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).run().await?;
-        repository.git(["config", "--", "remote.origin.url", url]).run().await?;
-    } else if origin != Some(url) {
-        let what = format!("{} holds a clone of another repository than ATOLL_REPO_URL", folder.display());
-        return Err(mistake(
-            what,
-            "use a new folder or volume; if the repository has moved, `git remote set-url origin`",
-        ));
-    }
-    Ok(repository)
-}
-
-/// Brings the checkout, and so the settings, up to the remote's default branch.
-async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
-    let repository = Repository::discover(&std::env::current_dir()?).await?;
-    if store::running(&repository.state_dir()) {
-        return Ok(());
-    }
-    let login = login(&repository, url, args).await;
-    let git = |args: &[&str]| Remote::with_login(repository.git(args), login.as_ref().ok());
-    let fetch = async {
-        git(&["fetch", "-q", "--no-tags", "origin"]).expendable().run().await?;
-        git(&["remote", "set-head", "origin", "--auto"]).expendable().run().await
-    };
-    let fetched = tokio::time::timeout(FETCH_TIMEOUT, fetch).await.context("it does not answer").flatten();
-    if repository.resolve("HEAD").await?.is_some() {
-        let merged = async { fetched.map(|()| git(&["merge", "-q", "--ff-only", "@{upstream}"]))?.run().await };
-        if let Err(error) = merged.await {
-            events.warn(None, format!("The settings may be behind the remote's: {error:#}"));
-        }
-        return Ok(());
-    }
-    fetched.map_err(|error| match &login {
-        Ok(_) => anyhow!("cannot clone ATOLL_REPO_URL: {error:#}\nhint: check the address and the token"),
-        Err(why) => anyhow!("cannot clone ATOLL_REPO_URL: {error:#}\nNo token was sent: {why:#}"),
-    })?;
-    let default = git(&["symbolic-ref", "refs/remotes/origin/HEAD"]).text().await?;
-    git(&["checkout", "-q", "-f", "-B", default.trim_start_matches("refs/remotes/origin/"), "--track", &default])
-        .run()
-        .await
-}
-
-async fn login(repository: &Repository, url: &str, args: &Serve) -> Result<Login> {
-    let mut settings = Project::open(&repository.root).await.map(|project| project.config.tracker).unwrap_or_default();
-    settings.kind = args.tracker.or(settings.kind);
-    let unknown = |_| mistake("cannot tell what kind of host it is", "set ATOLL_TRACKER to github, gitea or azure");
-    let location = tracker::locate(&settings, Some(url)).map_err(unknown)?;
-    let tracker = tracker::connect(location.clone(), "", &repository.state_dir()).await?;
-    coordinator::login(&location, &*tracker).context("this tracker's token is not for git")
 }

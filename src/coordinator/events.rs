@@ -21,17 +21,28 @@ pub struct Events(Arc<Mutex<Vec<Reader>>>);
 struct Reader {
     items: mpsc::UnboundedSender<Item>,
     room: Arc<Semaphore>,
+    is_expendable: bool,
 }
 
 pub struct Feed(mpsc::UnboundedReceiver<Item>);
 
 impl Events {
     pub fn subscribe(&self) -> Feed {
+        self.add(false)
+    }
+
+    /// For a client, which may stall for good: its feed ends if it falls too far behind.
+    pub fn subscribe_remotely(&self) -> Feed {
+        self.add(true)
+    }
+
+    fn add(&self, is_expendable: bool) -> Feed {
         let (items, feed) = mpsc::unbounded_channel();
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(Reader { items, room: Arc::new(Semaphore::new(BACKLOG)) });
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(Reader {
+            items,
+            room: Arc::new(Semaphore::new(BACKLOG)),
+            is_expendable,
+        });
         Feed(feed)
     }
 
@@ -45,6 +56,10 @@ impl Events {
                         Err(_) => return true,
                     }
                 }
+                _ if reader.is_expendable => match reader.room.clone().try_acquire_many_owned(EVENT_SIZE as u32) {
+                    Ok(place) => Some(place),
+                    Err(_) => return false,
+                },
                 _ => None,
             };
             reader.items.send((event.clone(), place)).is_ok()

@@ -27,10 +27,9 @@ use crate::{
         text,
     },
     git::handover::Handover,
-    store::transcripts::{self, Transcripts},
 };
 
-/// Old objects and transcripts are collected after this many landings.
+/// Old objects are collected after this many landings.
 const HOUSEKEEPING: usize = 200;
 
 /// A check that is running, or one that failed and that the queue has yet to act on.
@@ -355,7 +354,6 @@ impl Coordinator {
                 cx.supply.refresh(tip).await;
             }
             if collect {
-                Transcripts::new(&cx.project().repository.state_dir()).trim(transcripts::TOTAL_LIMIT);
                 _ = cx.supply.store.collect_garbage(false).await;
             }
             Ok(())

@@ -3,14 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use jiff::civil::Date;
+use tokio::io::AsyncReadExt;
 
-use super::{Project, supply};
+use super::{Project, supply, working::today};
 use crate::{
     core::{
         issue::Number,
         mistake::mistake,
         record::{Park, Request},
-        status::{Facts, Live},
+        status::{Controls, Facts, Live},
         text,
     },
     gateway::{model::Gateway, upstream::Upstream},
@@ -59,8 +61,8 @@ impl Project {
             .await
     }
 
-    /// An issue's change as a patch: what landed, or what would.
-    pub async fn diff(&self, facts: &Facts, number: Number) -> Result<String> {
+    /// An issue's change as a patch: what landed, or what would. No more than `limit` bytes of it.
+    pub async fn diff(&self, facts: &Facts, number: Number, limit: u64) -> Result<String> {
         let closed = || facts.records.values().filter(|own| own.number == number).find_map(|own| own.landed.as_ref());
         let landed = match facts.plan.issues.get(&number) {
             Some(planned) => facts.landing(planned).map(|landing| landing.commit),
@@ -81,7 +83,25 @@ impl Project {
             "--",
             &log,
         ]);
-        diff.env("GIT_LITERAL_PATHSPECS", "0").text().await
+        let (mut git, mut patch) = (diff.env("GIT_LITERAL_PATHSPECS", "0").expendable().spawn()?, Vec::new());
+        git.stdout.take().context("git has no output")?.take(limit).read_to_end(&mut patch).await?;
+        Ok(String::from_utf8_lossy(&patch).into_owned())
+    }
+
+    pub fn controls(&self) -> Controls {
+        self.memo("controls").unwrap_or_default()
+    }
+
+    pub fn set_controls(&self, controls: Controls) -> Result<()> {
+        Database::open(&self.repository.state_dir())?.set_memo("controls", &controls)
+    }
+
+    pub fn tokens_today(&self) -> u64 {
+        self.memo::<(Date, u64)>("day").filter(|(date, _)| *date == today()).map_or(0, |(_, tokens)| tokens)
+    }
+
+    fn memo<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
+        self.database().ok()??.memo(name).ok()?
     }
 
     /// Frees space, and says what went.

@@ -32,10 +32,7 @@ use crate::{
     git::Store,
     link::AgentSetup,
     sandbox::{self, Backend, runtime},
-    store::{
-        Database, Lock,
-        transcripts::{self, Transcripts},
-    },
+    store::{Database, Lock},
 };
 
 /// With an agent that costs money, a run has this cap unless the user sets another.
@@ -85,9 +82,7 @@ pub async fn run(
     };
     let outcome = match stop.run_until_cancelled(starting).await.transpose() {
         Ok(Some((coordinator, _keeper))) => {
-            let state_dir = coordinator.cx.project().repository.state_dir();
             let outcome = coordinator.run(inbox, stop).await;
-            Transcripts::new(&state_dir).trim(transcripts::TOTAL_LIMIT);
             events.emit(None, What::RunEnded { summary: Box::new(outcome.summary.clone()) });
             Ok(Some(outcome))
         }
@@ -201,19 +196,27 @@ impl Start {
         if config.check().is_none() {
             events.warn(None, "verify = false, so work lands unchecked.");
         }
-        let needs_cap = config.agent.kind != AgentKind::Command && self.lifetime == Lifetime::Backlog;
+        let needs_cap = config.agent.kind != AgentKind::Command;
         let cap = config.limits.run_iterations.or(needs_cap.then_some(DEFAULT_ITERATIONS));
-        cap.inspect(|cap| {
-            events.notice(format!("This run stops after {cap} iterations. --max-iterations changes that."))
-        })
+        // A server has its budget for the day instead: at a cap for the run, it would stand still for good.
+        let cap = cap.filter(|_| self.lifetime == Lifetime::Backlog);
+        let say = |cap| {
+            format!("This run stops after {}. --max-iterations changes that.", text::count(cap as usize, "iteration"))
+        };
+        cap.inspect(|&cap| events.notice(say(cap)))
     }
 
     fn gateway(&self, upstream: Upstream) -> Result<Arc<Gateway>> {
         let (config, events, handle) = (&self.project.config, self.events.clone(), self.handle.clone());
-        Gateway::new(upstream, &config.agent, config.limits.run_tokens, move |alarm| match alarm {
-            Alarm::Paused(until) => events.emit(None, What::RateLimited { until }),
-            Alarm::Fatal(cause) => handle.tell(move |c| c.fail(anyhow!(cause))),
-        })
+        Gateway::new(
+            upstream,
+            &config.agent,
+            config.limits.run_tokens.filter(|_| self.lifetime == Lifetime::Backlog),
+            move |alarm| match alarm {
+                Alarm::Paused(until) => events.emit(None, What::RateLimited { until }),
+                Alarm::Fatal(cause) => handle.tell(move |c| c.fail(anyhow!(cause))),
+            },
+        )
     }
 }
 

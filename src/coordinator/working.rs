@@ -201,6 +201,7 @@ impl Coordinator {
         self.or_fail(saved);
         self.cx.events.emit(number, What::Usage { usage });
         if self.tokens_today() == 0 {
+            self.sessions.values().for_each(|seat| seat.stop.cancel());
             self.warn_once(format!("The budget for {} is spent. Work goes on tomorrow.", today()));
         }
     }

@@ -34,12 +34,23 @@ pub fn react(
 ) -> Reaction {
     let waited = record.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
     let guess = now + SignedDuration::from_secs((1 << record.waits.min(10)).min(LONGEST_GUESS));
-    let is_broke = ["insufficient_quota", "quota_exceeded", "credit balance"].iter().any(|code| body.contains(code));
+    let says = |signs: &[&str]| signs.iter().any(|sign| body.contains(sign));
+    let is_broke = says(&[
+        "insufficient_quota",
+        "quota_exceeded",
+        "credit balance",
+        "credit_balance",
+        "API usage limits",
+        "spend_limit",
+        "organization_usage_limit",
+    ]);
     match status {
         Some(401) => Reaction::EndRun("refused the credential"),
         Some(403) if !record.has_answered => Reaction::EndRun("refused the credential"),
         Some(400 | 429) if is_broke => Reaction::EndRun("says that the account has run out of credit"),
         Some(402) => Reaction::EndRun("says that the account has run out of credit"),
+        // No wait makes room for these.
+        Some(429) if says(&["Request too large", "required for long context"]) => Reaction::PassOn,
         Some(429) => match reset(header, now).map_or(guess, |reset| reset.max(now + SignedDuration::from_secs(1))) {
             until if waited + until.duration_since(now) > LONGEST_WAIT => {
                 Reaction::EndRun("has a limit that lasts for over a day")
@@ -84,6 +95,8 @@ mod tests {
         assert_eq!(after(429, "", ""), at(1));
         assert!(matches!(after(429, "300000", ""), Reaction::EndRun(_)));
         assert!(matches!(after(429, "", "insufficient_quota"), Reaction::EndRun(_)));
+        assert!(matches!(after(400, "", "your specified API usage limits"), Reaction::EndRun(_)));
+        assert_eq!(after(429, "", "Request too large"), Reaction::PassOn);
         assert_eq!(after(400, "", "rate limit"), Reaction::PassOn);
     }
 }

@@ -13,11 +13,20 @@ pub struct Meter {
     seen: Usage,
     sent_bytes: u64,
     events: u64,
+    /// Azure can answer 200, and then end the stream with a rate limit.
+    pub is_limited: bool,
 }
 
 impl Meter {
     pub fn new(is_stream: bool, sent_bytes: usize) -> Self {
-        Self { is_stream, line: Vec::new(), seen: Usage::default(), sent_bytes: sent_bytes as u64, events: 0 }
+        Self {
+            is_stream,
+            line: Vec::new(),
+            seen: Usage::default(),
+            sent_bytes: sent_bytes as u64,
+            events: 0,
+            is_limited: false,
+        }
     }
 
     pub fn feed(&mut self, chunk: &[u8]) {
@@ -36,9 +45,14 @@ impl Meter {
         let Some(json) = (if self.is_stream { line.strip_prefix(b"data:") } else { Some(&line[..]) }) else { return };
         self.events += 1;
         let event: Value = serde_json::from_slice(json).unwrap_or_default();
+        self.is_limited |= event["response"]["error"]["code"] == "rate_limit_exceeded";
         for usage in ["/usage", "/message/usage", "/response/usage"].iter().filter_map(|place| event.pointer(place)) {
             let sum = |places: &[&str]| {
-                places.iter().filter_map(|place| usage.pointer(place)?.as_u64()).fold(0, u64::saturating_add)
+                let of = |usage: &Value| {
+                    places.iter().filter_map(|place| usage.pointer(place)?.as_u64()).fold(0, u64::saturating_add)
+                };
+                // Anthropic's totals leave out the compaction that it lists among the iterations.
+                of(usage).max(usage["iterations"].as_array().into_iter().flatten().map(of).fold(0, u64::saturating_add))
             };
             // Anthropic counts cached tokens apart from the input, and OpenAI within it. Counts only grow.
             let input = sum(&["/prompt_tokens"]).max(sum(&[
@@ -58,7 +72,7 @@ impl Meter {
     /// A reply that was cut short, or that names no usage, is estimated: it was paid for all the same.
     pub fn finish(&mut self) -> Usage {
         self.read_line();
-        let or = |seen, estimate| if seen == 0 { estimate } else { seen };
+        let or = |seen, estimate| if seen == 0 && !self.is_limited { estimate } else { seen };
         Usage {
             requests: 1,
             input_tokens: or(self.seen.input_tokens, self.sent_bytes / BYTES_PER_TOKEN),
@@ -87,6 +101,11 @@ mod tests {
         let messages = "data: {\"message\":{\"usage\":{\"input_tokens\":10,\"cache_read_input_tokens\":20,\"output_tokens\":1}}}\r\n\r\n\
             event: message_delta\ndata: {\"usage\":{\"output_tokens\":5}}\n\n";
         assert_eq!([tokens(false, chat), tokens(true, responses), tokens(true, messages)], [(30, 20, 5); 3]);
+    }
+
+    #[test]
+    fn a_rate_limit_inside_a_stream_is_free() {
+        assert_eq!(tokens(true, r#"data: {"response":{"error":{"code":"rate_limit_exceeded"}}}"#), (0, 0, 0));
     }
 
     #[test]

@@ -45,6 +45,8 @@ const REQUEST_LIMIT: usize = 32 << 20;
 const AT_ONCE: usize = 4;
 /// A runtime gives up on a request that is held for longer, so its iteration is cut short instead.
 const LONGEST_HOLD: Duration = Duration::from_secs(90);
+/// For a limit inside a stream, which names no reset.
+const UNSTATED_PAUSE: Duration = Duration::from_secs(30);
 
 /// What the coordinator must hear of.
 pub enum Alarm {
@@ -110,6 +112,11 @@ impl Drop for Bill {
             _ = left.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(usage.tokens())));
         }
         (self.account.spent)(usage);
+        if self.meter.is_limited && self.gateway.pause().is_none() {
+            let until = Timestamp::now() + UNSTATED_PAUSE;
+            self.gateway.state().paused_until = until;
+            (self.gateway.alarm)(Alarm::Paused(until));
+        }
     }
 }
 

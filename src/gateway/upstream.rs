@@ -31,11 +31,7 @@ pub fn client() -> reqwest::ClientBuilder {
 }
 
 fn variable(name: &str) -> Option<SecretString> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.trim().to_owned())
-        .filter(|value| !value.is_empty())
-        .map(SecretString::from)
+    crate::env::variable(name).map(SecretString::from)
 }
 
 pub fn secret_from(name: &str, purpose: &str) -> Result<SecretString> {

@@ -9,7 +9,7 @@ use std::{
 use crate::core::{event::Event, issue::Number};
 
 /// Beyond this, the transcripts that were written to longest ago go.
-pub const TOTAL_LIMIT: u64 = 1 << 30;
+const TOTAL_LIMIT: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub struct Transcripts(PathBuf);
@@ -23,13 +23,26 @@ impl Transcripts {
         self.0.join(format!("{}.jsonl", issue.0))
     }
 
-    pub fn append(&self, event: &Event) -> io::Result<()> {
+    /// Keeps each event, and trims the oldest transcripts whenever another twentieth of the limit is written.
+    pub fn record(&self, events: impl Iterator<Item = impl AsRef<Event>>) {
+        let mut written = TOTAL_LIMIT;
+        for event in events {
+            written += self.append(event.as_ref()).unwrap_or(0);
+            if written >= TOTAL_LIMIT / 20 {
+                self.trim();
+                written = 0;
+            }
+        }
+    }
+
+    fn append(&self, event: &Event) -> io::Result<u64> {
+        let line = serde_json::to_string(event)? + "\n";
         for &issue in event.issues() {
             let open = || File::options().create(true).append(true).open(self.path(issue));
             let mut file = open().or_else(|_| fs::create_dir_all(&self.0).and_then(|()| open()))?;
-            file.write_all((serde_json::to_string(event)? + "\n").as_bytes())?;
+            file.write_all(line.as_bytes())?;
         }
-        Ok(())
+        Ok((line.len() * event.issues().len()) as u64)
     }
 
     pub fn length(&self, issue: Number) -> u64 {
@@ -54,14 +67,14 @@ impl Transcripts {
         _ = fs::remove_file(self.path(issue));
     }
 
-    pub fn trim(&self, limit: u64) {
+    fn trim(&self) {
         let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
         let mut files: Vec<_> = files.filter_map(|file| Some((file.metadata().ok()?, file.path()))).collect();
         files.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified().ok()));
         let mut total = 0;
         for (file, path) in files {
             total += file.len();
-            if total > limit {
+            if total > TOTAL_LIMIT {
                 _ = fs::remove_file(path);
             }
         }

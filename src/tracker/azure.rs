@@ -294,7 +294,11 @@ impl Azure {
             return Ok(HashSet::new());
         }
         let path = format!("{}/_apis/git/pullrequests?searchCriteria.status=active&{VERSION}", self.project);
-        let mut active: Vec<Value> = unless(&[403, 404], self.skipping(&path).await)?.unwrap_or_default();
+        let mut active: Vec<Value> = match unless(&[403, 404], self.skipping(&path).await) {
+            // The token has just read the work items, so it lacks only the scope for code.
+            Err(error) if error.is::<crate::core::mistake::Mistake>() => Vec::new(),
+            listed => listed?.unwrap_or_default(),
+        };
         active.retain(|pull| !pull["sourceRefName"].as_str().is_some_and(is_our_branch));
         let is_active = |id: &Number| active.iter().any(|pull| pull["pullRequestId"] == id.0);
         Ok(items.iter().filter(|item| pulls(item).iter().any(is_active)).map(|item| item.id).collect())

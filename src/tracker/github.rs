@@ -186,12 +186,22 @@ impl Github {
     }
 
     /// The nodes of `list` after `cursor`. `within` selects the object that has it, from the repository down.
-    async fn nodes(&self, within: &[&str], list: &List, size: u32, mut cursor: Value) -> Result<Vec<Value>> {
+    async fn nodes(&self, within: &[&str], list: &List, mut size: u32, mut cursor: Value) -> Result<Vec<Value>> {
         let mut nodes = Vec::new();
         for _ in 0..MOST_PAGES {
             let selection = list.select(&format!("first: {size} after: {cursor}"));
             let fields = within.iter().rfold(selection, |inner, outer| format!("{outer} {{ {inner} }}"));
-            let data = self.query("", &fields).await?;
+            let data = match self.query("", &fields).await {
+                // GitHub gives up on a page that is too much work, however often it is asked.
+                Err(error)
+                    if size > 10
+                        && ["502", "504", "Resource limits"].iter().any(|sign| format!("{error:#}").contains(sign)) =>
+                {
+                    size /= 4;
+                    continue;
+                }
+                data => data?,
+            };
             let names = within.iter().filter(|step| !step.starts_with("...")).filter_map(|step| step.split('(').next());
             let page = &names.fold(&data["repository"], |object, name| &object[name])[list.0];
             if within.is_empty() && !page["nodes"].is_array() {
@@ -336,7 +346,8 @@ impl Github {
     async fn failed_checks(&self, number: u64, head: &str) -> Result<Vec<Feedback>> {
         let required = format!("isRequired(pullRequestNumber: {number})");
         let fields = format!(
-            "... on CheckRun {{ name conclusion startedAt summary detailsUrl {required} }} \
+            "... on CheckRun {{ name conclusion startedAt summary detailsUrl {required} \
+             checkSuite {{ workflowRun {{ event workflow {{ name }} }} }} }} \
              ... on StatusContext {{ context state description targetUrl {required} }}"
         );
         let commit = format!("object(oid: {})", json!(head));
@@ -350,7 +361,10 @@ impl Github {
             let failed = matches!(field("conclusion", "state"), Some("FAILURE" | "ERROR" | "TIMED_OUT"));
             let name = field("name", "context").unwrap_or_default();
             let details = [field("summary", "description"), field("detailsUrl", "targetUrl")];
-            latest.insert(name, failed.then(|| forge::failed_check(head, name, details)));
+            latest.insert(
+                (name, check["checkSuite"].to_string()),
+                failed.then(|| forge::failed_check(head, name, details)),
+            );
         }
         Ok(latest.into_values().flatten().collect())
     }

@@ -51,7 +51,7 @@ async fn ask_gh(host: &str) -> Option<SecretString> {
 }
 
 fn variable(names: &[&str]) -> Option<SecretString> {
-    names.iter().find_map(|name| secret(&std::env::var(name).ok()?))
+    names.iter().find_map(|name| crate::env::variable(name).map(SecretString::from))
 }
 
 fn secret(text: &str) -> Option<SecretString> {

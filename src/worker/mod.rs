@@ -70,7 +70,14 @@ impl Worker {
         let mut report = Report::Done;
         match order {
             Order::Install { user, runtime } => report = install::install(&user, runtime.as_deref())?,
-            Order::Environment(variables) => self.launcher = Launcher::new(variables),
+            Order::Environment(variables) => {
+                // An older Podman drops the user from an image that it commits.
+                anyhow::ensure!(
+                    !rustix::process::geteuid().is_root(),
+                    "the container engine runs the sandbox as root; upgrade it"
+                );
+                self.launcher = Launcher::new(variables);
+            }
             Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.apart()).await?),
             Order::Checkout(checkout) => worktree::check_out(&checkout, self.receive().await?).await?,
             Order::AddLargeFiles => tar::Archive::new(self.receive().await?).unpack(format!("{WORKTREE}/.git"))?,

@@ -1,5 +1,7 @@
 //! Integration tests: a file for each behaviour, and helpers in `support`.
 
+#![cfg(target_os = "linux")]
+
 mod agents;
 mod backlog;
 mod browser;

@@ -91,7 +91,8 @@ impl Daemon {
     /// What every container of Atoll's has in common.
     fn hardened(&self, image: &str, capabilities: &[&str]) -> (ContainerCreateBody, HostConfig) {
         let sandbox = &self.config.sandbox;
-        let cpus = sandbox.cpus.unwrap_or(f64::MAX).min(self.machine.cpus as f64);
+        // Unasked, no quota is sent: a rootless daemon may refuse any.
+        let cpus = sandbox.cpus.map(|cpus| cpus.min(self.machine.cpus as f64));
         let host = HostConfig {
             network_mode: Some("none".into()),
             cap_drop: Some(vec!["ALL".into()]),
@@ -99,7 +100,7 @@ impl Daemon {
             security_opt: Some(vec!["no-new-privileges".into()]),
             memory: Some(sandbox.memory.0 as i64),
             memory_swap: Some(sandbox.memory.0 as i64),
-            nano_cpus: Some((cpus * 1e9) as i64),
+            nano_cpus: cpus.map(|cpus| (cpus * 1e9) as i64),
             pids_limit: Some(sandbox.processes.into()),
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             auto_remove: Some(true),

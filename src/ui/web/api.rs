@@ -25,7 +25,7 @@ use crate::{
         status::{Controls, Detail, Status},
         text,
     },
-    store::{Database, transcripts::Transcripts},
+    store::transcripts::Transcripts,
 };
 
 /// The bytes of a transcript in one reply, and of a diff.
@@ -81,7 +81,7 @@ async fn status(State(site): Shared) -> Reply<Json<Status>> {
 }
 
 async fn events(State(site): Shared) -> impl IntoResponse {
-    let events = stream::unfold(site.events.subscribe(), async |mut feed| {
+    let events = stream::unfold(site.events.subscribe_remotely(), async |mut feed| {
         let event = sse::Event::default().json_data(crate::coordinator::Feed::next(&mut feed).await?).ok()?;
         Some((Ok::<_, Infallible>(event), feed))
     });
@@ -106,7 +106,7 @@ fn closed(now: &super::Reading, number: Number) -> Option<Detail> {
 async fn diff(State(site): Shared, Path(number): Path<Number>) -> Reply<Json<Value>> {
     let now = site.read().await?;
     now.status.issues.iter().find(|issue| issue.number == number).ok_or_else(|| not_open(number))?;
-    let patch = now.project.diff(&now.facts, number).await?;
+    let patch = now.project.diff(&now.facts, number, DIFF_LIMIT as u64 + 1).await?;
     let fingerprint = match &now.facts.record(number).parked {
         Some(Park::Protected { fingerprint, .. }) => Some(fingerprint),
         _ => None,
@@ -194,10 +194,10 @@ async fn control(State(site): Shared, Json(change): Json<Change>) -> Reply<Json<
     }
     // Held so that two changes at once both count.
     let _turn = site.reading.lock().await;
-    let database = Database::open(&site.project()?.repository.state_dir())?;
-    let old: Controls = database.memo("controls")?.unwrap_or_default();
+    let project = site.project()?;
+    let old = project.controls();
     let new = Controls { paused: change.paused.unwrap_or(old.paused), workers: change.workers.unwrap_or(old.workers) };
-    database.set_memo("controls", &new)?;
+    project.set_controls(new)?;
     Ok(Json(new))
 }
 

@@ -14,7 +14,7 @@ use axum::{
     response::{IntoResponse, Sse, sse},
 };
 use futures::stream;
-use jiff::{Timestamp, civil::Date};
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -110,21 +110,15 @@ fn changes<'a, T: PartialEq + Serialize + 'a, K: Eq + Hash + Serialize>(
 }
 
 fn overview(Reading { project, status, .. }: &Reading) -> Value {
-    let controls = project.database().ok().flatten().and_then(|database| database.memo::<Controls>("controls").ok()?);
     let folder = || project.repository.root.file_name().unwrap_or_default().to_string_lossy().into_owned();
     json!({
         "name": project.tracker_location().map_or_else(|_| folder(), |location| location.repo),
         "target": status.target,
         "run": status.run,
-        "controls": controls.unwrap_or_default(),
+        "controls": project.controls(),
         "usage": status.usage,
         "cost": status.cost,
-        "tokens_today": tokens_today(project),
+        "tokens_today": project.tokens_today(),
         "day_tokens": project.config.limits.day_tokens,
     })
-}
-
-pub fn tokens_today(project: &Project) -> u64 {
-    let day = project.database().ok().flatten().and_then(|database| database.memo::<(Date, u64)>("day").ok()?);
-    day.filter(|(date, _)| *date == jiff::ZonedDateTime::now().date()).map_or(0, |(_, tokens)| tokens)
 }

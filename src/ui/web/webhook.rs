@@ -59,7 +59,7 @@ async fn counts_if_done(site: &Site) -> Option<String> {
 async fn post(site: &Site, event: &str, issue: Option<Number>, words: &str) {
     let own = site.project().ok().and_then(|project| project.config.serve.webhook_env.clone());
     let variable = own.as_deref().unwrap_or(VARIABLE);
-    let Some(address) = std::env::var(variable).ok().filter(|address| !address.trim().is_empty()) else { return };
+    let Some(address) = crate::env::variable(variable) else { return };
     let link = format!("{}/{}", site.address, issue.map(|number| format!("#issue={}", number.0)).unwrap_or_default());
     // Chat services read mentions and links in angle brackets, and an agent wrote some of this.
     let words = text::defuse(&text::head(words, 1500)).replace('<', "‹").replace("](", "]\u{2060}(");
