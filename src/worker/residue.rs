@@ -30,8 +30,12 @@ fn copied<'a>(tracked: impl Iterator<Item = &'a str>, since: u64) -> Vec<String>
         by_name.entry(Path::new(path).file_name()).or_default().push(path);
     }
     let mut found = Vec::new();
-    let files =
-        WalkDir::new("/").same_file_system(true).into_iter().flatten().filter(|file| file.file_type().is_file());
+    // In a pod, the others may be volumes.
+    let device = |folder: &str| fs::metadata(folder).map(|facts| facts.dev()).ok();
+    let home = std::env::var("HOME").unwrap_or_default();
+    let roots = ["/", WORKTREE, &home, "/tmp"].into_iter().filter(|&root| root == "/" || device(root) != device("/"));
+    let files = roots.flat_map(|root| WalkDir::new(root).same_file_system(true)).flatten();
+    let files = files.filter(|file| file.file_type().is_file());
     for file in files {
         let Some(namesakes) = by_name.get(&Some(file.file_name())) else { continue };
         let is_tracked = namesakes.iter().any(|path| Path::new(WORKTREE).join(path) == file.path());
