@@ -52,6 +52,12 @@ pub fn main() -> ExitCode {
             crate::worker::run().await.map(|()| Exit::DONE)
         });
     }
+    #[cfg(target_os = "linux")]
+    if std::env::args_os().nth(1).is_some_and(|first| first == "worker") {
+        return finish(tokio::runtime::Builder::new_current_thread(), async {
+            crate::worker::pod::run(&std::env::args().skip(2).collect::<Vec<_>>()).await.map(|()| Exit::DONE)
+        });
+    }
     let cli = parse();
     finish(tokio::runtime::Builder::new_multi_thread(), dispatch(cli))
 }

@@ -1,6 +1,6 @@
 //! What the two ends of a link say to each other, and the places in a sandbox that both know.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
@@ -22,6 +22,9 @@ pub const KIT: &str = "/.atoll";
 pub const PORT: &str = "127.0.0.1:7411";
 /// What an agent holds in place of a key.
 pub const PLACEHOLDER_KEY: &str = "atoll-placeholder";
+/// How often each end of a pod's link shows that it is alive, and how long the other waits for that.
+pub const BEAT: Duration = Duration::from_secs(10);
+pub const SILENCE: Duration = Duration::from_secs(60);
 
 /// Each order but `Data` and `Stop` is answered, in the end, by one report.
 #[derive(Debug, Serialize, Deserialize)]

@@ -37,8 +37,7 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
     }
     fs::create_dir_all("/tmp")?;
     fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))?;
-    let own_certificates = fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
-    append(&Path::new(KIT).join("ca.pem"), &own_certificates)?;
+    trust_own_certificates()?;
     try_out(&user, "sh", &["-c", "git --version"]).context("the image needs `sh` and `git`")?;
     // The first start also lets a runtime unpack itself, once for all sandboxes.
     if let Some(runtime) = runtime.filter(|runtime| try_out(&user, runtime, &["--version"]).is_err()) {
@@ -46,6 +45,21 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
         try_out(&user, runtime, &["--version"]).context("the agent runtime does not start in this image")?;
     }
     Ok(Report::Installed { uid: user.uid, gid: user.gid })
+}
+
+/// As much of that as a pod's own user can do, in each pod.
+pub fn settle_in() -> Result<()> {
+    _ = fs::remove_dir_all(Path::new(KIT).join("parcel"));
+    fs::create_dir_all(std::env::var("HOME")?).context("cannot make a home")?;
+    worktree::init(Path::new(WORKTREE))?;
+    // A volume belongs to root, and git distrusts a worktree that is someone else's.
+    answers(Command::new("git").args(["config", "--global", "--add", "safe.directory", WORKTREE]).current_dir("/"))?;
+    trust_own_certificates()
+}
+
+fn trust_own_certificates() -> Result<()> {
+    let own_certificates = fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
+    append(&Path::new(KIT).join("ca.pem"), &own_certificates)
 }
 
 /// The image's own user. In place of root, a new one that takes over root's home, where toolchains often are.
@@ -73,9 +87,13 @@ fn user(named: &str) -> Result<User> {
 }
 
 fn try_out(user: &User, program: &str, args: &[&str]) -> Result<()> {
-    let mut command = Command::new(program);
-    command.args(args).uid(user.uid).gid(user.gid).env("HOME", &user.home).stdin(Stdio::null());
-    let output = command.env("SSL_CERT_FILE", format!("{KIT}/ca.pem")).output().context(program.to_owned())?;
+    answers(Command::new(program).args(args).uid(user.uid).gid(user.gid).env("HOME", &user.home))
+}
+
+pub fn answers(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let output =
+        command.stdin(Stdio::null()).env("SSL_CERT_FILE", format!("{KIT}/ca.pem")).output().context(program)?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod install;
 pub mod lfs;
+pub mod pod;
 mod residue;
 mod strain;
 mod worktree;

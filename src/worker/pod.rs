@@ -1,0 +1,92 @@
+//! What Docker does for a worker and a pod does not: `atoll worker pod` makes its home, reaps its orphans
+//! and ends the pod when the coordinator goes. `probe` and `try` serve the checks at the start of a run.
+
+use std::{
+    io::{BufRead, Write},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use nix::{
+    sys::{
+        prctl,
+        signal::{Signal, kill},
+        wait::wait,
+    },
+    unistd::Pid,
+};
+use tokio::{io::AsyncWriteExt, process::ChildStdin, time::timeout};
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+
+use super::install;
+use crate::link::{BEAT, KIT, SILENCE};
+
+/// The port that `deploy/kubernetes` opens on the listener.
+const PROBE_PORT: u16 = 7412;
+/// Long enough for a lost first packet to be sent again.
+const PROBE_PATIENCE: Duration = Duration::from_millis(2500);
+
+pub async fn run(arguments: &[String]) -> Result<()> {
+    // Anywhere else, this would edit the user's git settings and signal the machine's init.
+    let in_pod = std::path::Path::new(KIT).join("pid").exists();
+    match if in_pod { arguments } else { &[] } {
+        [mode] if mode == "pod" => {
+            keep().await?;
+            // The pod's first process only waits for this.
+            Ok(kill(Pid::from_raw(1), Signal::SIGTERM)?)
+        }
+        [mode] if mode == "probe" => probe(),
+        [mode, program] if mode == "try" => {
+            install::settle_in()?;
+            install::answers(Command::new(program).arg("--version"))
+                .or_else(|error| Ok(write!(std::io::stdout(), "{error:#}")?))
+        }
+        _ => bail!("`atoll worker` is for Atoll to start, in a sandbox"),
+    }
+}
+
+/// Runs the worker until it exits, or the coordinator goes away or falls silent.
+async fn keep() -> Result<()> {
+    install::settle_in()?;
+    prctl::set_child_subreaper(true)?;
+    let mut worker = Command::new("sh");
+    worker.args([&format!("{KIT}/start"), "worker"]).stdin(Stdio::piped());
+    // The kubelet names the API server to every pod, whatever its spec says.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"KUBERNETES_")) {
+        worker.env_remove(name);
+    }
+    let mut worker = worker.spawn().context("cannot start the worker")?;
+    let mut orders = ChildStdin::from_std(worker.stdin.take().context("the worker has no stdin")?)?;
+    let pid = Pid::from_raw(worker.id() as i32);
+    let reap = tokio::task::spawn_blocking(move || while wait().is_ok_and(|ended| ended.pid() != Some(pid)) {});
+    std::thread::spawn(|| {
+        while std::io::stderr().write_all(&[0]).is_ok() {
+            std::thread::sleep(BEAT);
+        }
+    });
+    let relay = async {
+        let mut frames = FramedRead::new(tokio::io::stdin(), LengthDelimitedCodec::new());
+        while let Ok(Some(Ok(frame))) = timeout(SILENCE, frames.next()).await
+            && orders.write_all(&frame).await.is_ok()
+        {}
+    };
+    tokio::select! { _ = reap => {}, () = relay => {} }
+    Ok(())
+}
+
+/// Listens, and says of each address on stdin whether the probe there can be reached.
+fn probe() -> Result<()> {
+    // The kernel completes a connection that nobody accepts. A pod may have either kind of address.
+    let listeners = ["::", "0.0.0.0"].map(|any| TcpListener::bind((any, PROBE_PORT)));
+    listeners.iter().flatten().next().context("cannot listen")?;
+    writeln!(std::io::stdout(), "listening")?;
+    for address in std::io::stdin().lock().lines() {
+        let address = SocketAddr::new(address?.parse::<IpAddr>()?, PROBE_PORT);
+        let is_reached = TcpStream::connect_timeout(&address, PROBE_PATIENCE).is_ok();
+        writeln!(std::io::stdout(), "{}", if is_reached { "reached" } else { "blocked" })?;
+    }
+    Ok(())
+}
