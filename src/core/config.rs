@@ -44,6 +44,8 @@ impl Config {
         ensure!(sandbox.processes >= 16, "[sandbox] `processes` is under 16");
         ensure!(sandbox.cpus.is_none_or(|cpus| cpus >= 0.01), "[sandbox] `cpus` must be above 0");
         ensure!(config.limits.issue_iterations > 0, "[limits] `issue_iterations` must be above 0");
+        let Kubernetes { user, service_users, .. } = &config.kubernetes;
+        ensure!(service_users.values().chain([user]).all(|&uid| uid != 0), "[kubernetes] cannot run a pod as root");
         Ok(config)
     }
 
@@ -240,9 +242,10 @@ impl Default for Sandbox {
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     Docker,
+    Kubernetes,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
     pub context: Option<String>,
@@ -253,8 +256,31 @@ pub struct Kubernetes {
     pub tolerations: Vec<toml::Table>,
     pub pull_secrets: Vec<String>,
     /// What each sandbox reserves. `[sandbox]` has its limits.
-    pub cpu_request: Option<f64>,
-    pub memory_request: Option<Size>,
+    pub cpu_request: f64,
+    pub memory_request: Size,
+    /// A pod must name its users by number, and none may be root.
+    pub user: u32,
+    pub service_users: BTreeMap<String, u32>,
+    #[serde(with = "humantime_serde")]
+    pub start_timeout: Duration,
+}
+
+impl Default for Kubernetes {
+    fn default() -> Self {
+        Self {
+            context: None,
+            namespace: None,
+            runtime_class: None,
+            node_selector: BTreeMap::new(),
+            tolerations: Vec::new(),
+            pull_secrets: Vec::new(),
+            cpu_request: 0.5,
+            memory_request: Size(1 << 30),
+            user: 10001,
+            service_users: BTreeMap::new(),
+            start_timeout: Duration::from_mins(10),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

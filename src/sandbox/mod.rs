@@ -2,6 +2,7 @@
 
 pub mod docker;
 pub mod kit;
+pub mod kubernetes;
 pub mod runtime;
 
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use async_trait::async_trait;
 use crate::{
     core::{
         capacity::Machine,
-        config::{BackendKind, Config},
+        config::{BackendKind, Config, Size},
     },
     link::Duplex,
 };
@@ -41,6 +42,13 @@ pub const DOCKERFILE: &str = ".atoll.Dockerfile";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image(pub String);
 
+/// A limit for which a whole container was ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overrun {
+    Memory(Size),
+    Disk(Size),
+}
+
 /// Tells the user of a step that takes a while.
 pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
 
@@ -52,6 +60,11 @@ pub trait Backend: Send + Sync {
     fn has_snapshots(&self) -> bool;
 
     async fn is_reachable(&self) -> bool;
+
+    /// Returns, with the reason, when a start is next found waiting for room.
+    async fn crowded(&self) -> String {
+        std::future::pending().await
+    }
 
     /// The user's image with the worker in it, and the agent's runtime if `with_agent`.
     async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image>;
@@ -75,6 +88,11 @@ pub trait Container: Send + Sync {
     /// The bytes that it has written.
     async fn disk_used(&self) -> Result<u64>;
 
+    /// Why its link closed, if that was its own doing.
+    async fn overran(&self) -> Option<Overrun> {
+        None
+    }
+
     /// Keeps its files as an image.
     async fn freeze(&self, key: &str, note: &str) -> Result<Image>;
 
@@ -85,5 +103,6 @@ pub trait Container: Send + Sync {
 pub async fn connect(config: &Config, owner: Owner) -> Result<Arc<dyn Backend>> {
     match config.sandbox.backend {
         BackendKind::Docker => Ok(Arc::new(docker::Daemon::connect(config, owner).await?)),
+        BackendKind::Kubernetes => Ok(Arc::new(kubernetes::Cluster::connect(config, owner).await?)),
     }
 }

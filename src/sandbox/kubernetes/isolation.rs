@@ -1,0 +1,87 @@
+//! Making sure that a sandbox reaches nothing: the policies must say so, and the network must obey them.
+
+use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
+use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicySpec};
+use kube::{
+    Api, ResourceExt,
+    api::ListParams,
+    core::{Selector, SelectorExt},
+};
+
+use super::{APPLY, Cluster, call, exec::Exec, pods::Held, spec::Role};
+use crate::core::mistake::mistake;
+
+fn restricts(policy: &NetworkPolicySpec, direction: &str) -> bool {
+    policy.policy_types.iter().flatten().any(|kind| kind == direction)
+}
+
+fn lets_in(policy: &NetworkPolicySpec) -> bool {
+    restricts(policy, "Ingress") && policy.ingress.iter().flatten().next().is_some()
+}
+
+fn lets_out(policy: &NetworkPolicySpec) -> bool {
+    restricts(policy, "Egress") && policy.egress.iter().flatten().next().is_some()
+}
+
+impl Cluster {
+    /// Policies add up, so one that allows anything opens a way that the proof, with its one address, would miss.
+    pub(super) async fn check_policies(&self) -> Result<()> {
+        let (api, namespace) =
+            (Api::<NetworkPolicy>::namespaced(self.pods.clone().into(), &self.namespace), &self.namespace);
+        let policies = call(api.list(&ListParams::default())).await;
+        let policies =
+            policies.map_err(|error| mistake(format!("cannot read the network policies: {error}"), APPLY))?;
+        for role in [Role::Sandbox, Role::Listener] {
+            let mut selecting = Vec::new();
+            for (name, policy) in policies.iter().filter_map(|policy| Some((policy.name_any(), policy.spec.as_ref()?)))
+            {
+                if !Selector::try_from(policy.pod_selector.clone().unwrap_or_default())?.matches(&self.labels(role)) {
+                    continue;
+                }
+                if lets_out(policy) || role == Role::Sandbox && lets_in(policy) {
+                    let what = format!("the NetworkPolicy {name} in {namespace} opens the network to Atoll's pods");
+                    return Err(mistake(
+                        what,
+                        "make it pass over pods with the label atoll.role, or use another namespace",
+                    ));
+                }
+                selecting.push(policy);
+            }
+            let is_closed = |direction| selecting.iter().any(|policy| restricts(policy, direction));
+            // A listener that nobody may call would prove nothing about the caller.
+            let can_prove = role == Role::Sandbox || selecting.iter().any(|policy| lets_in(policy));
+            if !(is_closed("Ingress") && is_closed("Egress") && can_prove) {
+                return Err(mistake(format!("the namespace {namespace} lacks Atoll's network policies"), APPLY));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Has a sandbox call a listener that is open to it, so that only the sandbox's own policy is in the way.
+pub async fn prove(caller: &Held, listener: &Held, parcel: &Bytes) -> Result<()> {
+    let start = async |pod| {
+        let mut probe = Exec::worker(pod, parcel, "probe").await?;
+        ensure!(probe.answer().await? == "listening", "a pod spoke out of turn");
+        Ok(probe)
+    };
+    let reaches = async |probe: &mut Exec| {
+        probe.say(&listener.address).await?;
+        match probe.answer().await?.as_str() {
+            "reached" => Ok(true),
+            "blocked" => Ok(false),
+            _ => bail!("a pod spoke out of turn"),
+        }
+    };
+    let (mut outside, mut inside) = tokio::try_join!(start(caller), start(listener))?;
+    if reaches(&mut outside).await? {
+        return Err(mistake(
+            "this cluster does not isolate pods: a sandbox reached another pod in spite of its NetworkPolicy",
+            "use a cluster whose network plugin enforces policies, such as Calico or Cilium",
+        ));
+    }
+    // A call to a listener that has died fails as well.
+    ensure!(reaches(&mut inside).await?, "the listener pod does not answer at its own address");
+    Ok(())
+}

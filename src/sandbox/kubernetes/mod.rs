@@ -1,0 +1,253 @@
+//! Sandboxes as Kubernetes pods. The cluster places them, and each link is an exec.
+
+mod exec;
+mod isolation;
+mod parcel;
+mod pods;
+mod spec;
+
+use std::{
+    sync::{Arc, OnceLock, atomic::AtomicUsize},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use async_trait::async_trait;
+use bytes::Bytes;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt, api::ListParams, config::KubeConfigOptions};
+use tokio::sync::broadcast;
+use tokio_util::task::TaskTracker;
+
+use self::{
+    exec::{Exec, LastWords},
+    pods::Held,
+    spec::{OWNER, Role, Survey},
+};
+use super::{Backend, Container, Image, Overrun, Owner, Progress, Source, kit::Kit, runtime};
+use crate::{
+    core::{
+        capacity::Machine,
+        config::{AgentKind, Config},
+        mistake::{Mistake, mistake},
+    },
+    link::Duplex,
+};
+
+/// As `deploy/kubernetes` names it.
+const NAMESPACE: &str = "atoll-sandboxes";
+const APPLY: &str = "apply deploy/kubernetes/sandboxes.yaml, and see that `namespace` under [kubernetes] names its \
+    namespace and that this account has its Role";
+/// For one call to the API server.
+const PATIENCE: Duration = Duration::from_mins(1);
+/// The pods that prove the isolation can be evicted like any other.
+const PROOF_TRIES: u32 = 5;
+
+#[derive(Clone)]
+pub struct Cluster {
+    pods: Api<Pod>,
+    namespace: String,
+    config: Arc<Config>,
+    owner: Owner,
+    outfit: Arc<OnceLock<Outfit>>,
+    /// How many sandboxes are running. While there are any, room will come free.
+    running: Arc<AtomicUsize>,
+    crowding: broadcast::Sender<String>,
+    removals: TaskTracker,
+}
+
+/// What turns a pod of the user's image into a sandbox.
+struct Outfit {
+    survey: Survey,
+    parcel: Bytes,
+}
+
+struct Running {
+    pod: Held,
+    last_words: LastWords,
+}
+
+/// One call to the API server, with the server's own words for a refusal.
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(PATIENCE, request).await.context("the API server does not answer")? {
+        Err(kube::Error::Api(status)) => Err(Refusal { code: status.code, message: status.message }.into()),
+        other => Ok(other?),
+    }
+}
+
+#[derive(Debug)]
+struct Refusal {
+    code: u16,
+    message: String,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl Cluster {
+    pub async fn connect(config: &Config, owner: Owner) -> Result<Self> {
+        let client = async {
+            let access = match config.kubernetes.context.clone() {
+                None => kube::Config::infer().await?,
+                context => kube::Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?,
+            };
+            anyhow::Ok(kube::Client::try_from(access)?)
+        };
+        let hint = "set KUBECONFIG, or `context` under [kubernetes]";
+        let client = client.await.map_err(|error| mistake(format!("cannot find a cluster: {error}"), hint))?;
+        let namespace = config.kubernetes.namespace.clone().unwrap_or(NAMESPACE.into());
+        let cluster = Self {
+            pods: Api::namespaced(client, &namespace),
+            namespace,
+            config: Arc::new(config.clone()),
+            owner,
+            outfit: Arc::default(),
+            running: Arc::default(),
+            crowding: broadcast::Sender::new(1),
+            removals: TaskTracker::new(),
+        };
+        match cluster.own_pods().await {
+            Ok(_) => Ok(cluster),
+            Err(error) if error.is::<Refusal>() => Err(mistake(format!("the cluster refuses Atoll: {error}"), APPLY)),
+            Err(error) => bail!("cannot reach the cluster: {error}\nhint: see that `kubectl get pods` works"),
+        }
+    }
+
+    fn owner_label(&self) -> String {
+        format!("{}-{}", self.owner.id, self.owner.purpose)
+    }
+
+    async fn own_pods(&self) -> Result<Vec<Pod>> {
+        let own = ListParams::default().labels(&format!("{OWNER}={}", self.owner_label()));
+        Ok(call(self.pods.list(&own)).await?.items)
+    }
+
+    async fn remove_own(&self, which: impl Fn(&Pod) -> bool + Send) -> Result<usize> {
+        let names: Vec<_> = self.own_pods().await?.iter().filter(|pod| which(pod)).map(Pod::name_any).collect();
+        futures::future::join_all(names.iter().map(|name| self.remove(name))).await;
+        Ok(names.len())
+    }
+
+    /// Learns what the image is like, packs the kit for it, and proves that its pods reach nothing.
+    async fn fit_out(&self, image: &str, with_agent: bool, progress: Progress<'_>) -> Result<Outfit> {
+        let listener = self.launch(Role::Listener, image, None, false).await?;
+        let facts = Exec::open(&listener, spec::SURVEY).await?.finish().await?;
+        let survey = Survey::read(&facts, self.config.kubernetes.user).map_err(|lack| {
+            mistake(format!("{image} cannot be a sandbox: {lack}"), "choose another `image`, or add what it lacks")
+        })?;
+        let agent = Some(&self.config.agent).filter(|agent| with_agent && agent.kind != AgentKind::Command);
+        let no_pip = async |_, _| Err(anyhow!("there is no `python3 -m pip` here"));
+        let runtime = match agent {
+            Some(agent) => runtime::obtain(agent, &survey.arch, progress, no_pip).await?,
+            None => None,
+        };
+        let outfit = Outfit { parcel: parcel::of(Kit::gather(&survey.arch, runtime.as_ref())?).await?, survey };
+        let caller = self.launch(Role::Sandbox, image, Some(&outfit.survey), false).await?;
+        isolation::prove(&caller, &listener, &outfit.parcel).await?;
+        if let Some(program) = agent.map(runtime::program) {
+            let script = format!("sh {}/start worker try '{program}'", crate::link::KIT);
+            let complaint = Exec::open(&caller, &script).await?.finish().await?;
+            if !complaint.is_empty() {
+                let what = format!("the agent runtime does not start in {image}: {complaint}");
+                return Err(mistake(
+                    what,
+                    "choose an `image` with glibc, or name a runtime with `binary` under [agent]",
+                ));
+            }
+        }
+        Ok(outfit)
+    }
+}
+
+#[async_trait]
+impl Backend for Cluster {
+    /// Nodes come and go, and a Role cannot see them. So this is the most that a run's pods may use.
+    fn machine(&self) -> Machine {
+        let pods = 2 * self.config.workers.map_or(8, usize::from) + 1;
+        let cpus = (spec::cpu_limit(&self.config) * pods as f64).ceil() as usize;
+        Machine { cpus, memory: self.config.sandbox.memory.0.saturating_mul(pods as u64) }
+    }
+
+    fn has_snapshots(&self) -> bool {
+        false
+    }
+
+    async fn is_reachable(&self) -> bool {
+        call(self.pods.list(&ListParams::default().limit(1))).await.is_ok()
+    }
+
+    async fn crowded(&self) -> String {
+        self.crowding.subscribe().recv().await.unwrap_or_else(|_| "the cluster is full".into())
+    }
+
+    async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
+        let Source::Image(image) = source else {
+            let hint = "build it, push it to a registry that the nodes can reach, and name it with `image`";
+            return Err(mistake("a cluster cannot build `dockerfile`", hint));
+        };
+        self.check_policies().await?;
+        self.remove_own(pods::has_ended).await?;
+        progress(format!("Proving that a pod in {} is cut off from the network.", self.namespace));
+        let attempts = async {
+            let mut tries = 1;
+            loop {
+                match self.fit_out(&image, with_agent, progress).await {
+                    Err(error) if !error.is::<Mistake>() && tries < PROOF_TRIES => tries += 1,
+                    ended => return ended,
+                }
+            }
+        };
+        let explain = async {
+            progress(format!("Waiting for room: {}", self.crowded().await));
+            std::future::pending().await
+        };
+        _ = self.outfit.set(tokio::select! { outfit = attempts => outfit?, never = explain => never });
+        Ok(Image(image))
+    }
+
+    async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)> {
+        let outfit = self.outfit.get().context("the image was not prepared")?;
+        let mut pod = self.launch(Role::Sandbox, &image.0, Some(&outfit.survey), with_services).await?;
+        pod.count_as_running();
+        let (link, last_words) = Exec::worker(&pod, &outfit.parcel, "pod").await?.into_link();
+        Ok((Box::new(Running { pod, last_words }), link))
+    }
+
+    async fn snapshots(&self, _: &str) -> Result<Vec<(Image, String)>> {
+        Ok(Vec::new())
+    }
+
+    async fn clean(&self, _: bool) -> Result<usize> {
+        self.remove_own(|pod| pod.metadata.deletion_timestamp.is_none()).await
+    }
+
+    async fn finish(&self) {
+        self.removals.close();
+        self.removals.wait().await;
+    }
+}
+
+#[async_trait]
+impl Container for Running {
+    /// The kubelet measures it, and evicts a pod that uses too much.
+    async fn disk_used(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn overran(&self) -> Option<Overrun> {
+        self.pod.overran().await
+    }
+
+    async fn freeze(&self, _: &str, _: &str) -> Result<Image> {
+        bail!("a pod cannot become a snapshot")
+    }
+
+    fn last_words(&self) -> String {
+        self.last_words.get()
+    }
+}

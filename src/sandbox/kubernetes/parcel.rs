@@ -1,0 +1,79 @@
+//! The kit as a git pack, since `git` is the only unpacker that an image is sure to have.
+
+use std::{
+    fs::{self, File},
+    io::{BufWriter, Seek, Write},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+
+use crate::{
+    link::KIT,
+    sandbox::{kit::Kit, runtime},
+};
+
+/// A script that reads a parcel from its stdin, and nothing beyond it.
+pub fn unpack() -> String {
+    format!(
+        "export GIT_DIR={KIT}/parcel GIT_WORK_TREE={KIT} GIT_CONFIG_NOSYSTEM=1 HOME={KIT}; read -r commit && \
+         git init -q --template= && git -c core.fsync=none index-pack --stdin >/dev/null && git read-tree -u --reset $commit"
+    )
+}
+
+/// A commit's name on a line, and then the pack that holds it. Compressing is slow, so it is cached.
+pub async fn of(kit: Kit) -> Result<Bytes> {
+    let (folder, _turn) = (runtime::cache_dir()?.join("parcels"), runtime::take_turn("parcels").await?);
+    let packed = tokio::task::spawn_blocking(move || {
+        let place = folder.join(kit.fingerprint()?);
+        if !place.exists() {
+            fs::create_dir_all(&folder)?;
+            remove_old(&folder)?;
+            let draft = tempfile::tempdir_in(runtime::cache_dir()?)?;
+            pack(&kit, draft.path()).context("cannot pack the worker")?;
+            fs::rename(draft.path().join("parcel"), &place)?;
+        }
+        Ok(fs::read(place)?.into())
+    });
+    packed.await?
+}
+
+/// Keeps those of the last hour, which other repositories may be using.
+fn remove_old(folder: &Path) -> Result<()> {
+    for parcel in fs::read_dir(folder)?.flatten() {
+        if parcel.metadata()?.modified()?.elapsed().is_ok_and(|age| age > Duration::from_hours(1)) {
+            fs::remove_file(parcel.path())?;
+        }
+    }
+    Ok(())
+}
+
+fn pack(kit: &Kit, draft: &Path) -> Result<()> {
+    let mut stream = BufWriter::new(tempfile::tempfile()?);
+    stream.write_all(b"commit refs/heads/kit\nmark :1\ncommitter Atoll <> 0 +0000\ndata 0\n")?;
+    for file in tar::Archive::new(kit.archive()?).entries()? {
+        let mut file = file?;
+        let path = String::from_utf8_lossy(&file.path_bytes()).replace('\\', "/");
+        let place = path.split_once('/').context("a file lies outside the kit")?.1;
+        write!(stream, "M 100755 inline {place}\ndata {}\n", file.size())?;
+        std::io::copy(&mut file, &mut stream)?;
+    }
+    stream.write_all(b"\nget-mark :1\n")?;
+    let mut stream = stream.into_inner()?;
+    stream.rewind()?;
+    git2::Repository::init_bare(draft)?;
+    let parcel = File::create(draft.join("parcel"))?;
+    let git = |args: &[&str], input: Stdio| {
+        let mut git = Command::new("git");
+        git.arg("--git-dir").arg(draft).args(["-c", "core.hooksPath=/dev/null", "-c", "fastimport.unpackLimit=0"]);
+        let output =
+            git.args(["-c", "pack.compression=1"]).args(args).stdin(input).stdout(parcel.try_clone()?).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    };
+    git(&["fast-import", "--quiet", "--depth=0"], stream.into())?;
+    git(&["pack-objects", "-q", "--all", "--window=0", "--stdout"], Stdio::null())
+}

@@ -1,0 +1,206 @@
+//! What Atoll asks the cluster for: a pod that meets the `restricted` Pod Security level and holds no secret.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+
+use super::Cluster;
+use crate::{
+    core::{
+        config::{Config, Service},
+        mistake::mistake,
+    },
+    link::{KIT, WORKTREE},
+};
+
+pub const OWNER: &str = "atoll.owner";
+/// The container that runs the user's image.
+pub const MAIN: &str = "sandbox";
+/// What a service's container is called, before the service's own name.
+pub const SERVICE: &str = "service-";
+const ARCH: &str = "kubernetes.io/arch";
+/// Prints what [`Survey::read`] reads, with nothing but `sh` and `git`.
+pub const SURVEY: &str = r#"git version --build-options
+[ "$HOME" = / ] || [ ! -w "$HOME" ] || echo "home: $HOME"
+[ ! -w /tmp ] || echo "tmp: writable"
+[ ! -r /etc/passwd ] || while read -r line; do echo "account: $line"; done </etc/passwd"#;
+
+/// The network policies select by it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Sandbox,
+    Listener,
+}
+
+/// What the image is like for the sandbox's user.
+pub struct Survey {
+    /// As Rust names it.
+    pub arch: String,
+    home: String,
+    has_tmp: bool,
+    /// The image's `/etc/passwd`, with an account for that user.
+    accounts: String,
+}
+
+impl Survey {
+    pub fn read(output: &str, user: u32) -> Result<Self, &'static str> {
+        let facts = |name: &'static str| output.lines().filter_map(move |line| line.strip_prefix(name));
+        let arch = facts("cpu: ").next().ok_or("it has no `git`")?;
+        let arch = ["x86_64", "aarch64"].into_iter().find(|known| *known == arch);
+        let arch = arch.ok_or("it is for neither x86_64 nor aarch64")?.to_owned();
+        let home = facts("home: ").next().map_or(format!("{KIT}/home"), String::from);
+        let uid = user.to_string();
+        let name = facts("account: ").find(|line| line.split(':').nth(2) == Some(&uid));
+        let name = name.and_then(|line| line.split(':').next()).unwrap_or("atoll");
+        let theirs: String = facts("account: ").map(|line| format!("{line}\n")).collect();
+        let accounts = format!("{name}:x:{uid}:{uid}::{home}:/bin/sh\n{theirs}");
+        Ok(Self { arch, home, has_tmp: facts("tmp: ").next().is_some(), accounts })
+    }
+}
+
+pub fn cpu_limit(config: &Config) -> f64 {
+    config.sandbox.cpus.unwrap_or(config.kubernetes.cpu_request.max(4.0))
+}
+
+fn node_arch(rust_arch: &str) -> &'static str {
+    if rust_arch == "aarch64" { "arm64" } else { "amd64" }
+}
+
+/// The kubelet expands `$(NAME)` in commands and variables, and reads `$$` as `$`.
+fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+fn shell(script: &str) -> Value {
+    json!(["sh", "-c", literal(script)])
+}
+
+impl Cluster {
+    pub(super) fn labels(&self, role: Role) -> BTreeMap<String, String> {
+        let role = if role == Role::Sandbox { "sandbox" } else { "listener" };
+        // A label cannot hold a path, so that is in the annotation of the same name.
+        [("atoll.role", role), ("atoll.repo", &self.owner.id), (OWNER, &self.owner_label())]
+            .map(|(label, value)| (label.to_owned(), value.to_owned()))
+            .into()
+    }
+
+    /// What every container of Atoll's has in common.
+    fn hardened(&self, name: &str, image: &str, user: u32) -> Value {
+        let Config { sandbox, kubernetes, .. } = &*self.config;
+        let millis = |cpus: f64| format!("{}m", (cpus * 1000.0).round());
+        let (cpus, memory, disk) = (cpu_limit(&self.config), sandbox.memory.0, sandbox.disk.0);
+        json!({
+            "name": name,
+            "image": image,
+            "imagePullPolicy": "IfNotPresent",
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "runAsUser": user,
+                "runAsGroup": user,
+                "allowPrivilegeEscalation": false,
+                "capabilities": { "drop": ["ALL"] },
+            },
+            "resources": {
+                "limits": { "cpu": millis(cpus), "memory": memory.to_string(), "ephemeral-storage": disk.to_string() },
+                "requests": {
+                    "cpu": millis(kubernetes.cpu_request.min(cpus)),
+                    "memory": kubernetes.memory_request.0.min(memory).to_string(),
+                    "ephemeral-storage": disk.min(512 << 20).to_string(),
+                },
+            },
+        })
+    }
+
+    /// A sidecar: it is ready before the sandbox starts, and ends when the sandbox does.
+    fn sidecar(&self, name: &str, service: &Service) -> Value {
+        let kubernetes = &self.config.kubernetes;
+        let user = kubernetes.service_users.get(name).copied().unwrap_or(kubernetes.user);
+        let name = SERVICE.to_owned() + &name.to_lowercase().replace('_', "-");
+        let mut container = self.hardened(&name, &service.image, user);
+        container["restartPolicy"] = json!("Always");
+        container["args"] = service.command.iter().flatten().map(|word| literal(word)).collect();
+        container["env"] =
+            service.env.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) })).collect();
+        if let Some(ready) = &service.ready {
+            container["startupProbe"] = json!({
+                "exec": { "command": shell(ready) }, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 120,
+            });
+        }
+        container
+    }
+
+    /// With no `survey`, the pod is the one in which it is made.
+    pub(super) fn spec(&self, role: Role, image: &str, survey: Option<&Survey>, with_services: bool) -> Result<Pod> {
+        let Config { kubernetes, limits, services, .. } = &*self.config;
+        let mut main = self.hardened(MAIN, image, kubernetes.user);
+        // All work is done in an exec. This only holds the pod open, by reading a stdin that nobody writes to.
+        main["command"] = shell("trap 'exit 0' TERM; read -r _");
+        main["stdin"] = json!(true);
+        main["workingDir"] = json!(WORKTREE);
+        // Ends a pod whose coordinator died before it started the worker.
+        main["livenessProbe"] = json!({
+            "exec": { "command": shell(&format!("read -r pid <{KIT}/pid && kill -0 $pid")) },
+            "initialDelaySeconds": if role == Role::Listener { kubernetes.start_timeout.as_secs().max(60) } else { 60 },
+            "periodSeconds": 30, "timeoutSeconds": 30, "failureThreshold": 2,
+        });
+        let mut volumes = Vec::new();
+        let mut mount = |name: &str, place: &str, kind: &str, source: Value| {
+            volumes.push(json!({ "name": name, kind: source }));
+            json!({ "name": name, "mountPath": place })
+        };
+        let mut mounts = vec![
+            mount("kit", KIT, "emptyDir", json!({})),
+            mount("work", WORKTREE, "emptyDir", json!({})),
+            mount("shm", "/dev/shm", "emptyDir", json!({ "medium": "Memory", "sizeLimit": "512Mi" })),
+        ];
+        let (mut annotations, mut nodes) = (json!({ "atoll.repo": self.owner.repo }), kubernetes.node_selector.clone());
+        nodes.entry("kubernetes.io/os".into()).or_insert("linux".into());
+        if let Some(survey) = survey {
+            nodes.insert(ARCH.into(), node_arch(&survey.arch).into());
+            main["env"] = json!([{ "name": "HOME", "value": literal(&survey.home) }]);
+            mounts.extend((!survey.has_tmp).then(|| mount("tmp", "/tmp", "emptyDir", json!({}))));
+            // Many programs fail for a user with no account, and only root could add one from inside.
+            annotations["atoll.passwd"] = json!(survey.accounts);
+            let file = json!({ "path": "passwd", "fieldRef": { "fieldPath": "metadata.annotations['atoll.passwd']" } });
+            let mut accounts = mount("accounts", "/etc/passwd", "downwardAPI", json!({ "items": [file] }));
+            accounts["subPath"] = json!("passwd");
+            mounts.push(accounts);
+        }
+        main["volumeMounts"] = json!(mounts);
+        let sidecars = services.iter().filter(|_| with_services).map(|(name, service)| self.sidecar(name, service));
+        // The last resort against a sandbox that keeps itself alive: longer than any issue or check may take.
+        let lifetime = (limits.iteration_timeout.saturating_mul(limits.issue_iterations))
+            .saturating_add(limits.verify_timeout.saturating_mul(3))
+            .clamp(Duration::from_hours(1), Duration::from_hours(24 * 365));
+        let own_arch = json!({ "key": ARCH, "operator": "In", "values": [node_arch(std::env::consts::ARCH)] });
+        let pod = json!({
+            "metadata": { "generateName": "atoll-", "labels": self.labels(role), "annotations": annotations },
+            "spec": {
+                "containers": [main],
+                "initContainers": sidecars.collect::<Value>(),
+                "volumes": volumes,
+                "restartPolicy": "Never",
+                "activeDeadlineSeconds": lifetime.as_secs(),
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                // A lookup fails at once, where one sent to the cluster's server would hang.
+                "dnsPolicy": "None",
+                "dnsConfig": { "nameservers": ["127.0.0.1"] },
+                "securityContext": { "runAsNonRoot": true, "seccompProfile": { "type": "RuntimeDefault" } },
+                "runtimeClassName": kubernetes.runtime_class,
+                "nodeSelector": nodes,
+                // On a mixed cluster, this program can then be the worker.
+                "affinity": { "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [
+                    { "weight": 100, "preference": { "matchExpressions": [own_arch] } },
+                ] } },
+                "tolerations": kubernetes.tolerations,
+                "imagePullSecrets": kubernetes.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Value>(),
+            },
+        });
+        serde_json::from_value(pod)
+            .map_err(|error| mistake(format!("no pod has such settings: {error}"), "mend [kubernetes]"))
+    }
+}
