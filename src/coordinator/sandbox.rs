@@ -19,7 +19,7 @@ use crate::{
     core::{config::Config, hosts::HostRule, text},
     gateway::{self, Network, Port},
     link::{self, Exit, Link, Order, Report},
-    sandbox::{Backend, Container, Image},
+    sandbox::{Backend, Container, Image, Overrun},
 };
 
 /// For what only the worker does, such as a checkout.
@@ -121,9 +121,17 @@ impl Sandbox {
             sender.send(Order::Stop).await?;
             std::future::pending().await
         };
-        tokio::select! {
+        let ended = tokio::select! {
             ended = watch.attend(receiver, &*self.container, &halt, listen) => ended,
             broken = speak => broken,
+        };
+        match ended {
+            Err(error) if error.is::<link::Closed>() => Err(match self.container.overran().await {
+                Some(Overrun::Memory(limit)) => Breach::Memory(limit).into(),
+                Some(Overrun::Disk(limit)) => Breach::Disk(limit).into(),
+                None => error,
+            }),
+            ended => ended,
         }
     }
 

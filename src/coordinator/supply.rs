@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeMap,
     io::{Seek, SeekFrom},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, Once, PoisonError},
     time::Duration,
 };
 
@@ -49,6 +49,7 @@ pub struct Supply {
     state: Mutex<State>,
     /// More starts at once than this only make each of them slower.
     starting: Semaphore,
+    crowding_told: Once,
 }
 
 #[derive(Clone)]
@@ -112,6 +113,7 @@ impl Supply {
             State { image: base.clone(), contents: Contents::default(), tip, next_refresh: Some(Instant::now()) };
         let supply = Self {
             starting: Semaphore::new(backend.machine().cpus + 1),
+            crowding_told: Once::new(),
             network: Arc::new(Network::new(&project.config)?),
             project: project.clone(),
             store: store.clone(),
@@ -166,7 +168,13 @@ impl Supply {
     }
 
     async fn start(&self, image: &Image, contents: Contents, with_services: bool) -> Result<Sandbox> {
-        let mut sandbox = Sandbox::start(&*self.backend, image, with_services, self.network.clone()).await?;
+        let explain = async {
+            let why = self.backend.crowded().await;
+            self.crowding_told.call_once(|| self.events.notice(format!("Work waits for room: {why}")));
+            std::future::pending().await
+        };
+        let start = Sandbox::start(&*self.backend, image, with_services, self.network.clone());
+        let mut sandbox = tokio::select! { sandbox = start => sandbox?, never = explain => never };
         sandbox.contents = contents;
         sandbox.order(Order::Environment(self.environment()), None).await?;
         Ok(sandbox)

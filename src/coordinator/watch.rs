@@ -43,6 +43,7 @@ pub enum Breach {
     Silence(Duration),
     Flood(Size),
     Disk(Size),
+    Memory(Size),
     Stopped,
 }
 
@@ -53,6 +54,7 @@ impl std::fmt::Display for Breach {
             Self::Silence(limit) => write!(f, "was silent for {}", format_duration(limit)),
             Self::Flood(limit) => write!(f, "wrote more than {limit} of output"),
             Self::Disk(limit) => write!(f, "used more than {limit} of disk"),
+            Self::Memory(limit) => write!(f, "ran out of memory (the limit is {limit})"),
             Self::Stopped => write!(f, "was stopped"),
         }
     }
