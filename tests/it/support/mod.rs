@@ -1,5 +1,6 @@
 //! Servers and other helpers that the tests share.
 
+pub mod cluster;
 pub mod fake_azure;
 pub mod fake_github;
 pub mod gate;
