@@ -53,16 +53,12 @@ spec:
         - name: atoll
           image: atoll-server
           imagePullPolicy: IfNotPresent
-          command: [atoll, serve, --listen, "0.0.0.0:7878"]
-          workingDir: /data
+          args: [serve, --listen, "0.0.0.0:7878"]
           envFrom:
             - secretRef: { name: atoll }
           env:
-            - { name: HOME, value: /home/atoll }
-            # A volume belongs to root, and git distrusts a checkout that is someone else's.
-            - { name: GIT_CONFIG_COUNT, value: "1" }
-            - { name: GIT_CONFIG_KEY_0, value: safe.directory }
-            - { name: GIT_CONFIG_VALUE_0, value: /data }
+            # Without ATOLL_REPO_URL the image would run its demo, which needs Docker.
+            - { name: ATOLL_DEMO, value: "false" }
           ports:
             - { name: http, containerPort: 7878 }
           # The first start clones the repository.
@@ -85,8 +81,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
           volumeMounts:
-            # A folder of the volume, whose top may hold lost+found: a clone needs an empty one.
             - { name: state, mountPath: /data, subPath: repository }
+            # For the cache of agent runtimes.
             - { name: state, mountPath: /home/atoll, subPath: home }
             - { name: tmp, mountPath: /tmp }
       volumes:

@@ -154,7 +154,11 @@ impl Cluster {
 
     /// If this fails, the pod still ends, because its link has closed.
     pub(super) async fn remove(&self, name: &str) {
-        _ = call(self.pods.delete(name, &DeleteParams::default())).await;
+        let delete = async || call(self.pods.delete(name, &DeleteParams::default())).await;
+        // What broke the link may have broken the pooled connection too.
+        if delete().await.is_err_and(|error| !error.is::<Refusal>()) {
+            _ = delete().await;
+        }
     }
 }
 
