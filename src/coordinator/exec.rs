@@ -130,9 +130,10 @@ async fn run(
         };
         written.unwrap_or_else(|_| stop.cancel());
     };
-    let (exit, breach) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await? {
-        (Report::Exited(exit), breach) => (exit, breach),
-        (other, _) => return Err(other.unexpected()),
+    let (exit, breach) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await {
+        Ok((Report::Exited(exit), breach)) => (exit, breach),
+        Ok((other, _)) => return Err(other.unexpected()),
+        Err(error) => (Default::default(), Some(error.downcast::<Breach>()?)),
     };
     let refused = sandbox.port.take_refusals();
     let fault = breach.map(|breach| breach.to_string()).or(watch::describe(exit.strain, config));
