@@ -41,7 +41,7 @@ const APPLY: &str = "apply deploy/kubernetes/sandboxes.yaml, and see that `names
 /// For one call to the API server.
 const PATIENCE: Duration = Duration::from_mins(1);
 /// The pods that prove the isolation can be evicted like any other.
-const PROOF_TRIES: u32 = 5;
+const PROOF_TRIES: u32 = 8;
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -198,6 +198,9 @@ impl Backend for Cluster {
             loop {
                 match self.fit_out(&image, with_agent, progress).await {
                     Err(error) if !error.is::<Mistake>() && tries < PROOF_TRIES => tries += 1,
+                    Err(error) if !error.is::<Mistake>() => {
+                        return Err(error.context(format!("lost the pods that prove the isolation {tries} times")));
+                    }
                     ended => return ended,
                 }
             }
