@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::{Reading, Site};
-use crate::{coordinator::Project, core::status::Controls, ui::board::Span};
+use crate::ui::board::Span;
 
 /// The least and the most time between two looks.
 const FRAME: Duration = Duration::from_millis(200);
