@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::support::{
     cluster::Cluster,
     gate::Gate,
+    model::{Answer, DONE, Model},
     repo::{Repo, SIMPLE},
 };
 
@@ -105,4 +106,18 @@ fn pods_carry_their_settings_and_end_with_their_coordinator() {
     namespace.kubectl(&format!("wait {pod} --for=jsonpath={{.status.phase}}=Succeeded --timeout=50s"));
     repo.atoll(&["clean"]).expect(0);
     namespace.kubectl("wait --for=delete pods --all --timeout=2m");
+}
+
+#[test]
+fn a_real_runtime_goes_into_the_pod_and_reaches_its_model_over_the_link() {
+    let model =
+        Model::start(
+            |ask| if ask.results.is_empty() { Answer::Shell("whoami >made".into()) } else { Answer::Say(DONE) },
+        );
+    let mut repo = Repo::new(1, "");
+    let _namespace = Cluster::shared().host(&mut repo);
+    model.serve(&mut repo, "openai");
+    repo.set("workers = 1\nverify = false\n[agent]\nkind = 'copilot'\ncommand = []\nmodel = 'scripted'");
+    repo.atoll(&[]).expect(0);
+    assert_eq!(repo.read("made"), "atoll\n");
 }
