@@ -347,6 +347,7 @@ impl Coordinator {
 
     fn keep_house(&mut self, just_landed: usize) {
         let (cx, tip) = (self.cx.clone(), self.queue.tip());
+        cx.supply.follow(tip);
         let collect = self.tally.landed.len() % HOUSEKEEPING < just_landed;
         let has_more = self.schedule.unstarted() > 0 || self.lifetime == Lifetime::Forever;
         let chore = async move {

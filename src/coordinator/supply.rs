@@ -210,9 +210,12 @@ impl Supply {
         }
     }
 
+    pub fn follow(&self, tip: Commit) {
+        self.state().tip = tip;
+    }
+
     /// Brings the snapshot up to `tip`, if that is due, so that builds in it stay incremental.
     pub async fn refresh(&self, tip: Commit) {
-        self.state().tip = tip;
         let mut contents = self.state().contents.clone();
         let Some(run) = contents.setup.as_mut().filter(|run| run.commit != tip) else { return };
         // New dependencies cannot wait. Copied code changes with every commit, and can.
@@ -236,7 +239,7 @@ impl Supply {
                 let State { image, contents, tip, .. } = self.state().clone();
                 let mut sandbox = self.start(&image, contents, true).await?;
                 drop(turn);
-                if !self.backend.has_snapshots() {
+                if sandbox.contents.head().is_none() {
                     self.lay_base(&mut sandbox, tip).await?;
                 }
                 if let Some(agent) = agent {

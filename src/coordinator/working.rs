@@ -23,11 +23,15 @@ use crate::{
     git::{Squash, handover::Handover},
 };
 
+/// Enough for several workers to finish at once. Each spare holds an agent's runtime in memory.
+const MOST_SPARES: usize = 16;
+
 /// A worker's slot, while an issue has it.
 pub struct Seat {
     pub stop: CancellationToken,
     lane: usize,
-    iteration_began: Instant,
+    taken: Instant,
+    iteration_began: Option<Instant>,
     /// The issue needs a new sandbox, with the target merged in.
     is_stale: bool,
 }
@@ -79,7 +83,7 @@ impl Coordinator {
         } else {
             0
         };
-        self.cx.workers.stock(foreseen.min(self.worker_limit().div_ceil(4)));
+        self.cx.workers.stock(foreseen.min(self.worker_limit().div_ceil(2).min(MOST_SPARES)));
     }
 
     fn start_session(&mut self, number: Number) -> Result<()> {
@@ -94,8 +98,10 @@ impl Coordinator {
             return self.park(number, park);
         }
         let (lane, stop) = (free_lane(self.sessions.values().map(|seat| seat.lane)), self.ending.child_token());
-        self.sessions
-            .insert(number, Seat { stop: stop.clone(), lane, iteration_began: Instant::now(), is_stale: false });
+        self.sessions.insert(
+            number,
+            Seat { stop: stop.clone(), lane, taken: Instant::now(), iteration_began: None, is_stale: false },
+        );
         self.cx.events.emit(number, What::Started { title, lane });
         self.tell_tracker(&key);
         let session = Session { cx: self.cx.clone(), number, key: key.clone(), stop }.run(self.cx.workers.take());
@@ -152,7 +158,13 @@ impl Coordinator {
             tokens: record.tokens_left(limits).min(self.tokens_today()),
         };
         self.tally.iterations += 1;
-        self.sessions.entry(number).and_modify(|seat| seat.iteration_began = Instant::now());
+        if let Some(seat) = self.sessions.get_mut(&number) {
+            self.tally.time.starting += if seat.iteration_began.replace(Instant::now()).is_none() {
+                seat.taken.elapsed().as_secs_f64()
+            } else {
+                0.0
+            };
+        }
         self.cx.events.emit(number, What::Iteration { number: brief.number });
         Ok(Some(brief))
     }
@@ -167,8 +179,11 @@ impl Coordinator {
         advice: Option<String>,
     ) -> Result<()> {
         let (commit, end) = (turn.work.head, turn.end.clone());
-        self.tally.time.agents +=
-            self.sessions.get(&number).map_or(0.0, |seat| seat.iteration_began.elapsed().as_secs_f64());
+        self.tally.time.agents += self
+            .sessions
+            .get(&number)
+            .and_then(|seat| seat.iteration_began)
+            .map_or(0.0, |began| began.elapsed().as_secs_f64());
         self.tally.iterations -= u32::from(end == End::Interrupted);
         let saved = self.update(key, |record| {
             record.absorb(turn);

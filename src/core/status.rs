@@ -133,6 +133,8 @@ pub struct Summary {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TimeSpent {
     pub total: f64,
+    /// From a worker taking an issue to its first iteration.
+    pub starting: f64,
     pub agents: f64,
     pub checks: f64,
     /// Claimed, and not yet landed or sent back.

@@ -104,7 +104,10 @@ pub fn summary(summary: &Summary) -> String {
             "Time: {total}. In all, agents worked {agents} in {iterations}, checks ran {checks}, and work waited {queued} to land.\n"
         );
         report += match time.short_of_workers / time.total {
-            _ if time.queued > 2.0 * time.agents => "More workers would not help: the checks set the pace.\n",
+            _ if time.queued > 2.0 * time.agents && time.checks > time.total / 2.0 => {
+                "More workers would not help: the checks set the pace.\n"
+            }
+            _ if time.starting > time.agents => "More workers would not help: starting sandboxes sets the pace.\n",
             share if share > 0.3 => "More workers would help: ready issues waited for one for much of the run.\n",
             _ => "More workers would not help much: one was usually free.\n",
         };

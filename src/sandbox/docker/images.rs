@@ -95,7 +95,7 @@ impl Daemon {
         progress: Progress<'_>,
     ) -> Result<String> {
         progress("Building the Dockerfile.".into());
-        let name = format!("atoll-built:{}", digest::fingerprint([&self.owner_label(), &args.is_empty().to_string()]));
+        let name = if args.is_empty() { self.built_name() } else { format!("{}-wheel", self.built_name()) };
         let logins = base_images(&context)?.iter().filter_map(|image| login(image)).collect();
         context.rewind()?;
         let options = BuildImageOptions {
@@ -190,6 +190,10 @@ impl Daemon {
         Ok(())
     }
 
+    pub(super) fn built_name(&self) -> String {
+        format!("atoll-built:{}", self.owner_label())
+    }
+
     async fn labelled(&self, label: String) -> Result<Vec<ImageSummary>> {
         let mut images =
             self.docker.list_images(Some(ListImagesOptions { filters: filter([label]), ..Default::default() })).await?;
@@ -217,7 +221,7 @@ impl Daemon {
     }
 
     /// One that a container still uses stays.
-    async fn remove_images(&self, names: &[String]) -> usize {
+    pub(super) async fn remove_images(&self, names: &[String]) -> usize {
         let mut removed = 0;
         for name in names {
             removed += usize::from(self.docker.remove_image(name, None::<RemoveImageOptions>, None).await.is_ok());

@@ -238,7 +238,14 @@ impl Backend for Daemon {
             .await?;
         let ids: Vec<_> = left.into_iter().filter_map(|container| container.id).collect();
         futures::future::join_all(ids.iter().map(|id| self.remove(id))).await;
-        Ok(ids.len() + if everything { self.remove_snapshots(0).await? + self.remove_old_bases().await? } else { 0 })
+        Ok(ids.len()
+            + if everything {
+                self.remove_snapshots(0).await?
+                    + self.remove_old_bases().await?
+                    + self.remove_images(&[self.built_name()]).await
+            } else {
+                0
+            })
     }
 
     async fn finish(&self) {
