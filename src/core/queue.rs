@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 
 use super::{commit::Commit, issue::Number};
 
-/// With this many verifiers and as many issues queued, one red candidate would derail a long train. Each
-/// issue is then screened alone on the tip first, which leaves the train only the rare clashes.
+/// With this many verifiers and as many issues queued, one red candidate would derail a long train. Issues
+/// are then screened on the tip first, off the train, which leaves the train only the rare clashes.
 const CROWD: usize = 32;
 const FIRST_WINDOW: usize = 8;
 
@@ -93,6 +93,9 @@ pub struct Queue {
     landing: usize,
     /// The largest batch. It grows with each green candidate and halves with a red batch.
     window: usize,
+    /// How many issues have been screened or blamed, and how many blamed.
+    judged: usize,
+    blamed: usize,
     verifiers: usize,
     /// Checks that could begin at once.
     ready: usize,
@@ -113,6 +116,8 @@ impl Queue {
             siding: Vec::new(),
             landing: 0,
             window: FIRST_WINDOW,
+            judged: 0,
+            blamed: 0,
             verifiers,
             ready: verifiers,
             last_id: 0,
@@ -281,15 +286,22 @@ impl Queue {
     fn clear_siding(&mut self) {
         let held = |base| !self.train.iter().any(|ahead| ahead.commit == base);
         let settled: Vec<_> = self.siding.extract_if(.., |side| side.passed.is_some() && held(side.base)).collect();
-        for Candidate { id, base, commit, entries, passed, .. } in settled {
+        for Candidate { id, base, commit, entries, passed } in settled {
+            let size = entries.len();
             for entry in entries {
                 match passed {
                     Some(true) if self.proposing => {
                         self.actions.push(Action::Propose { issue: entry.issue, base, commit })
                     }
-                    Some(true) => self.waiting.push_back(Entry { screened: true, ..entry }),
+                    Some(true) => self.waiting.push_back(Entry { screened: true, company: usize::MAX, ..entry }),
+                    _ if size > 1 => self.waiting.push_front(Entry { company: 1, ..entry }),
                     _ => self.actions.push(Action::Blame { id, issue: entry.issue }),
                 }
+            }
+            match passed {
+                Some(true) => self.judged += size,
+                _ if size > 1 => self.actions.push(Action::Cancel(id)),
+                _ => (self.judged, self.blamed) = (self.judged + 1, self.blamed + 1),
             }
         }
     }
@@ -305,36 +317,40 @@ impl Queue {
 
     fn build(&mut self) {
         let running = self.train.iter().chain(&self.siding).filter(|candidate| candidate.passed.is_none()).count();
-        let free = self.verifiers.saturating_sub(running + usize::from(self.health != Health::Sound));
         let is_starting = self.actions.iter().any(|action| matches!(action, Action::Check { .. }));
+        let free = self.verifiers.saturating_sub(running + usize::from(self.health != Health::Sound));
         let free = free.min(self.ready.saturating_sub(is_starting.into()));
-        if free == 0 {
-            return;
+        let is_crowded = self.verifiers.min(self.waiting.len() + self.train.len() + self.siding.len()) >= CROWD;
+        let for_train = if self.proposing { 0 } else { free };
+        let mut entries = self.take_batch(for_train, self.window, |entry| entry.screened || !is_crowded);
+        let screening = entries.is_empty() && (is_crowded || self.proposing);
+        if screening {
+            // Where one issue in n is red, groups of √n take the fewest checks.
+            let group = if self.proposing { 1 } else { ((self.judged + 10) / (self.blamed + 1)).isqrt() };
+            entries = self.take_batch(free, group, |entry| !entry.screened);
         }
-        let queued = self.waiting.len() + self.train.len() + self.siding.len();
-        let screen_first = self.proposing || self.verifiers.min(queued) >= CROWD;
-        let screening = self.waiting.iter().position(|entry| screen_first && !entry.screened);
-        let (base, entries) = match screening {
-            Some(place) => (self.tip, self.waiting.remove(place).into_iter().collect()),
-            None => (self.train.back().map_or(self.tip, |last| last.commit), self.take_batch(free)),
-        };
         if !entries.is_empty() {
+            let base = self.train.back().filter(|_| !screening).map_or(self.tip, |last| last.commit);
             let (id, issues) = (self.next_id(), entries.iter().map(|entry| entry.issue).collect());
             self.actions.push(Action::Build { id, base, tip: self.tip, issues });
-            self.building = Some(Build { id, base, entries, screening: screening.is_some() });
+            self.building = Some(Build { id, base, entries, screening });
         }
     }
 
     /// One free verifier's share of what waits: a single issue while verifiers keep up, a batch when not.
-    fn take_batch(&mut self, free: usize) -> Vec<Entry> {
-        let mut size = self.waiting.iter().filter(|entry| !entry.deferred).count().div_ceil(free).min(self.window);
+    fn take_batch(&mut self, free: usize, most: usize, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
+        let is_wanted = |entry: &Entry| !entry.deferred && is_wanted(entry);
+        let mut size = if free == 0 {
+            0
+        } else {
+            self.waiting.iter().filter(|entry| is_wanted(entry)).count().div_ceil(free).min(most)
+        };
         let mut batch = Vec::new();
-        while let Some(place) = self.waiting.iter().position(|entry| !entry.deferred) {
+        while batch.len() < size
+            && let Some(place) = self.waiting.iter().position(is_wanted)
+        {
             size = size.min(self.waiting[place].company);
-            if batch.len() >= size {
-                break;
-            }
-            batch.extend(self.waiting.remove(place));
+            batch.extend(if batch.len() < size { self.waiting.remove(place) } else { None });
         }
         batch
     }
