@@ -183,8 +183,9 @@ impl Queue {
             Some(place) => self.derail(place),
             None => self.abandon_build(),
         }
-        let screened = self.siding.extract_if(.., |candidate| holds(candidate));
-        self.actions.extend(screened.map(|candidate| Action::Cancel(candidate.id)));
+        for aside in self.siding.extract_if(.., |candidate| holds(candidate)).collect::<Vec<_>>() {
+            self.recall(aside);
+        }
         self.waiting.retain(|entry| entry.issue != issue);
         true
     }

@@ -160,8 +160,8 @@ impl Facts {
         let merged = landed.filter(|landed| landed.by_pull_request && landed.target == self.target);
         let merged = merged.map(|landed| Landing { commit: landed.commit, at: landed.at, held: false });
         let landing = merged.or(self.history.get(&planned.key).copied());
-        // A commit's time is in whole seconds.
-        landing.filter(|landing| planned.issue.reopened_at.is_none_or(|at| at.as_second() <= landing.at.as_second()))
+        // Both times are in whole seconds. Work takes longer than one, so on a tie the reopening came second.
+        landing.filter(|landing| planned.issue.reopened_at.is_none_or(|at| at.as_second() < landing.at.as_second()))
     }
 
     pub fn park(&self, planned: &Planned) -> Option<&Park> {

@@ -72,11 +72,7 @@ impl Worker {
         match order {
             Order::Install { user, runtime } => report = install::install(&user, runtime.as_deref())?,
             Order::Environment(variables) => {
-                // An older Podman drops the user from an image that it commits.
-                anyhow::ensure!(
-                    !rustix::process::geteuid().is_root(),
-                    "the container engine runs the sandbox as root; upgrade it"
-                );
+                anyhow::ensure!(!rustix::process::geteuid().is_root(), "the container engine runs the sandbox as root");
                 self.launcher = Launcher::new(variables);
             }
             Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.apart()).await?),

@@ -90,6 +90,8 @@ pub async fn check_out(order: &Checkout, pack: File) -> Result<()> {
     if !is_done {
         read_tree(&["--reset", &commit]).await?;
     }
+    // The branch of the snapshot is not the agent's to build on.
+    _ = fs::remove_dir_all(folder.join(".git/refs/heads"));
     let branch = folder.join(".git/refs/heads").join(&order.branch);
     fs::create_dir_all(branch.parent().unwrap_or(&folder))?;
     fs::write(branch, format!("{commit}\n"))?;

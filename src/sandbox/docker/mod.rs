@@ -173,8 +173,15 @@ impl Running {
     async fn commit(&self, name: Option<&str>, config: ContainerConfig) -> Result<Image> {
         let (repo, tag) =
             name.and_then(|name| name.split_once(':')).map(|(repo, tag)| (repo.into(), tag.into())).unzip();
-        let options =
-            CommitContainerOptions { container: Some(self.id.clone()), repo, tag, pause: true, ..Default::default() };
+        let options = CommitContainerOptions {
+            container: Some(self.id.clone()),
+            repo,
+            tag,
+            // An older Podman ignores `config`, and heeds only this.
+            changes: config.user.as_ref().map(|user| format!("USER {user}")),
+            pause: true,
+            ..Default::default()
+        };
         let docker = self.daemon.docker.clone().with_timeout(PATIENCE);
         Ok(Image(docker.commit_container(options, config).await.context("cannot make a snapshot")?.id))
     }
