@@ -349,10 +349,11 @@ impl Coordinator {
         let (cx, tip) = (self.cx.clone(), self.queue.tip());
         cx.supply.follow(tip);
         let collect = self.tally.landed.len() % HOUSEKEEPING < just_landed;
-        let has_more = self.schedule.unstarted() > 0 || self.lifetime == Lifetime::Forever;
+        let unstarted = self.schedule.unstarted();
+        let has_more = unstarted > 0 || self.lifetime == Lifetime::Forever;
         let chore = async move {
             if has_more {
-                cx.supply.refresh(tip).await;
+                cx.supply.refresh(tip, unstarted).await;
             }
             if collect {
                 _ = cx.supply.store.collect_garbage(false).await;

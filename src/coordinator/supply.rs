@@ -34,6 +34,8 @@ use crate::{
 
 /// With no `setup`, a smaller checkout is quicker to send each time than to snapshot.
 const WORTH_A_SNAPSHOT: usize = 1000;
+/// Making a snapshot takes about as long as checking this many files out.
+const SNAPSHOT_COST: usize = 50_000;
 /// Each refresh adds a layer, and an image can have only so many.
 const GENERATIONS: u32 = 16;
 const START_TRIES: u32 = 6;
@@ -214,13 +216,25 @@ impl Supply {
         self.state().tip = tip;
     }
 
-    /// Brings the snapshot up to `tip`, if that is due, so that builds in it stay incremental.
-    pub async fn refresh(&self, tip: Commit) {
+    /// Brings the snapshot up to `tip`, if that is due: so that builds in it stay incremental, or so that the
+    /// `unstarted` issues' sandboxes need not each be sent the same files.
+    pub async fn refresh(&self, tip: Commit, unstarted: usize) {
         let mut contents = self.state().contents.clone();
-        let Some(run) = contents.setup.as_mut().filter(|run| run.commit != tip) else { return };
-        // New dependencies cannot wait. Copied code changes with every commit, and can.
-        run.copied.clear();
-        let is_urgent = self.needs_setup(&contents, tip).await.unwrap_or(true);
+        let head = contents.head();
+        if !self.backend.has_snapshots() || head == Some(tip) {
+            return;
+        }
+        let is_urgent = if let Some(run) = &mut contents.setup {
+            // New dependencies cannot wait. Copied code changes with every commit, and can.
+            run.copied.clear();
+            self.needs_setup(&contents, tip).await.unwrap_or(true)
+        } else {
+            let to_send = self.store.with(move |objects| Ok(objects.changes(head, tip)?.len())).await.unwrap_or(0);
+            if to_send * unstarted < SNAPSHOT_COST {
+                return;
+            }
+            false
+        };
         if self.state().next_refresh.take_if(|due| is_urgent || *due <= Instant::now()).is_none() {
             return;
         }
