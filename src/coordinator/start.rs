@@ -89,6 +89,10 @@ pub async fn run(
         other => other.map(|_| None),
     };
     backend.finish().await;
+    if lock.is_some() {
+        // A container whose creation was cut off before the reply came is known only by its label.
+        _ = backend.clean(false).await;
+    }
     outcome
 }
 
