@@ -18,7 +18,7 @@ fn a_cluster_that_does_not_isolate_is_refused() {
     let namespace = cluster.host(&mut repo);
     repo.atoll(&[]).expect(2).says("this cluster does not isolate pods");
     assert_eq!(repo.sh("git rev-list --count --all"), "1");
-    namespace.kubectl("wait --for=delete pods --all --timeout=2m");
+    namespace.expect_pods_deleted();
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_lost_pod_or_connection_resumes_from_the_checkpoint_and_is_not_charged() {
     run.finish().expect(0).says("going on from the last checkpoint");
     assert_eq!(repo.sh("ls first lost-*"), format!("first\nlost-{last}"));
     assert_eq!(repo.status(1)["iterations"], 2);
-    namespace.kubectl("wait --for=delete pods --all --timeout=2m");
+    namespace.expect_pods_deleted();
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn a_pod_that_cannot_start_gets_one_clear_message() {
         "[kubernetes]\nnode_selector.pool = 'agents'\nstart_timeout = '8s'",
         "after 8s, no node takes the pod: 0/1 nodes",
     );
-    namespace.kubectl("wait --for=delete pods --all --timeout=2m");
+    namespace.expect_pods_deleted();
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn pods_carry_their_settings_and_end_with_their_coordinator() {
     run.signal(Signal::SIGKILL);
     namespace.kubectl(&format!("wait {pod} --for=jsonpath={{.status.phase}}=Succeeded --timeout=50s"));
     repo.atoll(&["clean"]).expect(0);
-    namespace.kubectl("wait --for=delete pods --all --timeout=2m");
+    namespace.expect_pods_deleted();
 }
 
 #[test]

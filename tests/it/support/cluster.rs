@@ -123,6 +123,14 @@ impl Namespace {
         Ended::of(kubectl.args(["-n", &self.name]).args(args.split(' '))).expect(0).stdout.trim().to_owned()
     }
 
+    /// Atoll must have deleted every pod. How soon one then goes is up to the kubelet.
+    #[track_caller]
+    pub fn expect_pods_deleted(&self) {
+        let pods: serde_json::Value = serde_json::from_str(&self.kubectl("get pods -o json")).unwrap();
+        let is_deleted = |pod: &serde_json::Value| pod["metadata"]["deletionTimestamp"].is_string();
+        assert!(pods["items"].as_array().unwrap().iter().all(is_deleted), "{pods}");
+    }
+
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         fs::write(self.admin.with_file_name("manifest.yaml"), manifest).unwrap();
