@@ -20,6 +20,9 @@ use crate::{
     core::{
         config::{AgentKind, Mode},
         event::What,
+        plan::Plan,
+        prompt::Prompter,
+        protect::Protected,
         queue::Queue,
         schedule::Stage,
         status::{Controls, Facts},
@@ -55,11 +58,9 @@ pub async fn run(
     let began = Instant::now();
     project.check_settings()?;
     let target = project.target().await?;
-    if !project.follows_tracker {
-        project.checked_plan()?;
-    }
-    project.prompter()?;
-    project.protected()?;
+    // A tracker's backlog is yet to be fetched.
+    let plan = (!project.follows_tracker).then(|| project.checked_plan()).transpose()?;
+    let (prompter, protected) = (project.prompter()?, project.protected()?);
     let upstream = project.upstream().await?;
     let outside = Outside::connect(&project, &events).await?;
     let backend = sandbox::connect(&project.config, supply::owner(&project, "run")).await?;
@@ -78,7 +79,7 @@ pub async fn run(
             handle: Handle(sender),
             began,
         };
-        start.assemble(base, upstream, outside).await
+        start.assemble(base, Vetted { plan, prompter, protected, upstream, outside }).await
     };
     let outcome = match stop.run_until_cancelled(starting).await.transpose() {
         Ok(Some((coordinator, _keeper))) => {
@@ -106,13 +107,18 @@ struct Start {
     began: Instant,
 }
 
+/// What was read, and could have been refused, before any container started.
+struct Vetted {
+    plan: Option<Plan>,
+    prompter: Prompter,
+    protected: Protected,
+    upstream: Option<Upstream>,
+    outside: Outside,
+}
+
 impl Start {
-    async fn assemble(
-        self,
-        base: sandbox::Image,
-        upstream: Option<Upstream>,
-        outside: Outside,
-    ) -> Result<(Coordinator, AbortOnDropHandle<()>)> {
+    async fn assemble(self, base: sandbox::Image, vetted: Vetted) -> Result<(Coordinator, AbortOnDropHandle<()>)> {
+        let Vetted { plan, prompter, protected, upstream, outside } = vetted;
         let Self { project, events, backend, lifetime, .. } = &self;
         let (config, repository) = (&project.config, &project.repository);
         let (database, store) = (Database::open(&repository.state_dir())?, Store::open(repository)?);
@@ -135,7 +141,8 @@ impl Start {
                 .await?;
         database.set_memo("history", &target.seen.reading)?;
         let (tip, history) = (target.seen.tip, target.seen.history.clone());
-        let facts = Facts { target: project.full_name(&self.target), plan: project.checked_plan()?, records, history };
+        let plan = plan.map_or_else(|| project.checked_plan(), Ok)?;
+        let facts = Facts { target: project.full_name(&self.target), plan, records, history };
         let workers = config.workers.map_or(backend.machine().workers(config.sandbox.memory.0), usize::from);
         let cap = self.announce(&facts, tip, workers);
         let agent = AgentSetup {
@@ -150,7 +157,7 @@ impl Start {
             workers: Pool::new(supply.clone(), Some(agent), self.handle.clone()),
             verifiers: Pool::new(supply.clone(), None, self.handle.clone()),
             gateway: upstream.map(|upstream| self.gateway(upstream)).transpose()?,
-            protected: project.protected()?,
+            protected,
             outside,
             target: self.target.clone(),
             events: events.clone(),
@@ -161,7 +168,7 @@ impl Start {
         let mut coordinator = Coordinator {
             cx,
             lifetime: *lifetime,
-            prompter: project.prompter()?,
+            prompter,
             is_log_tracked: !repository.is_untracked(&project.progress_file, tip).await,
             log: project.log(),
             schedule: Default::default(),

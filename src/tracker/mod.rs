@@ -1,4 +1,4 @@
-//! Issue trackers: one trait, one HTTP layer, and a file for each service.
+//! Issue trackers: one trait, one HTTP layer, and a module for each service.
 //! `docs/trackers.md` says what each service can and cannot tell.
 
 mod azure;

@@ -1,0 +1,120 @@
+//! GitHub and GitHub Enterprise. [`issues`] are read through [`graphql`]. Most of the rest is REST, where asking
+//! again for what has not changed is free.
+
+mod feedback;
+mod graphql;
+mod issues;
+mod writers;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use bytes::Bytes;
+use issues::Server;
+use reqwest::Method;
+use secrecy::SecretString;
+use serde_json::json;
+use tokio::sync::{Mutex, OnceCell};
+
+use super::{
+    Location, Proposal, Pull, Tracker,
+    forge::{self, Forge},
+    http::{Http, escape, unless},
+    location::is_github_cloud,
+    mirror::Mirror,
+};
+use crate::core::issue::{Issue, Number};
+
+pub struct Github {
+    forge: Forge,
+    graphql: &'static str,
+    admit_label: String,
+    server: OnceCell<Server>,
+    /// With the list of latest changes as it was when the mirror was filled.
+    mirror: Mutex<(Mirror, Bytes)>,
+}
+
+impl Github {
+    pub fn new(location: Location, token: SecretString, admit_label: &str) -> Result<Self> {
+        let (base, rest, graphql) = match location.host() {
+            host if is_github_cloud(host) => (format!("https://api.{host}"), "", "/graphql"),
+            _ => (location.url.to_string(), "/api/v3", "/api/graphql"),
+        };
+        let forge = Forge::new(Http::new(location, token, base)?, rest);
+        Ok(Self { forge, graphql, admit_label: admit_label.into(), server: OnceCell::new(), mirror: Mutex::default() })
+    }
+}
+
+#[async_trait]
+impl Tracker for Github {
+    async fn issues(&self) -> Result<Vec<Issue>> {
+        let Forge { http, repo } = &self.forge;
+        let server = self.server().await?;
+        let (mirror, seen) = &mut *self.mirror.lock().await;
+        // This list holds pull requests too, and costs nothing while it stays the same.
+        let latest = http.read(&format!("{repo}/issues?state=all&sort=updated&per_page=20"), None).await?;
+        let since = mirror.since();
+        if since.is_none() || *seen != latest.body {
+            let changed = self.changed(server, since).await?;
+            mirror.claimed = self.claimed(server).await?;
+            mirror.update(since, latest.date(), changed);
+            *seen = latest.body;
+        }
+        Ok(mirror.issues())
+    }
+
+    async fn comment(&self, issue: Number, id: &str, text: &str) -> Result<()> {
+        self.forge.comment(&self.server().await?.me, issue, id, text).await
+    }
+
+    async fn close(&self, issue: Number) -> Result<()> {
+        self.forge.close(issue).await
+    }
+
+    async fn set_label(&self, issue: Number, label: &str, on: bool) -> Result<()> {
+        let Forge { http, repo } = &self.forge;
+        let (labels, name) = (format!("{repo}/issues/{}/labels", issue.0), escape(label));
+        if !on {
+            return unless(&[404], http.write(Method::DELETE, &format!("{labels}/{name}"), None).await).map(drop);
+        }
+        let step = || async {
+            if unless(&[404], http.read(&format!("{repo}/labels/{name}"), None).await)?.is_none() {
+                let new = json!({ "name": label, "color": "1f9e9e" });
+                http.write(Method::POST, &format!("{repo}/labels"), Some(new)).await?;
+            }
+            http.write(Method::POST, &labels, Some(json!({ "labels": [label] }))).await.map(drop)
+        };
+        http.settle(step).await
+    }
+
+    async fn is_protected(&self, branch: &str) -> Result<bool> {
+        Ok(self.forge.branch(branch).await?.protected)
+    }
+
+    async fn propose(&self, proposal: &Proposal) -> Result<Pull> {
+        let Forge { http, repo } = &self.forge;
+        // Without the owner, GitHub ignores the filter.
+        let owner = self.server().await?.repo.split('/').next().unwrap_or_default();
+        let path = format!("{repo}/pulls?state=open&head={}", escape(&format!("{owner}:{}", proposal.head)));
+        let step = || async {
+            let open: Vec<forge::PullRequest> = http.pages(&path).await?;
+            self.forge.propose(open.into_iter().find(|pull| pull.head.branch == proposal.head), proposal).await
+        };
+        self.pull(http.settle(step).await?).await
+    }
+
+    async fn pull(&self, number: u64) -> Result<Pull> {
+        let pull = self.forge.pull(number).await?;
+        if !pull.is_open() {
+            return Ok(pull.into_pull(false, Vec::new()));
+        }
+        let mut feedback = self.remarks(number).await?;
+        feedback.extend(self.failed_checks(number, &pull.head.sha).await?);
+        // It is null while GitHub works it out.
+        let conflicted = pull.mergeable == Some(false);
+        Ok(pull.into_pull(conflicted, feedback))
+    }
+
+    fn git_credential(&self) -> Option<(String, SecretString)> {
+        Some(self.forge.git_credential())
+    }
+}
