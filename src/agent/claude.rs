@@ -77,13 +77,18 @@ impl Agent for Claude {
                         voice.tool_ended(reply["content"].as_str().unwrap_or(str_at(reply, "/content/0/text"))).await;
                     }
                 }
-                "result" => result = Some((message["is_error"] == true, str_at(&message, "/result").to_owned())),
+                "result" if message["is_error"] == true => {
+                    let causes = ["/result", "/errors/0", "/subtype"].map(|place| str_at(&message, place));
+                    result =
+                        Some(Err(causes.into_iter().find(|cause| !cause.is_empty()).unwrap_or_default().to_owned()));
+                }
+                "result" => result = Some(Ok(str_at(&message, "/result").to_owned())),
                 _ => {}
             }
         }
         match (result, conversation.end().await) {
-            (Some((true, cause)), _) => bail!("failed: {cause}"),
-            (Some((false, said)), ended) => ended.map(|()| said),
+            (Some(Err(cause)), _) => bail!("failed: {cause}"),
+            (Some(Ok(said)), ended) => ended.map(|()| said),
             (None, ended) => Err(ended.err().unwrap_or_else(|| anyhow!("ended with no result"))),
         }
     }

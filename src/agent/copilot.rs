@@ -36,6 +36,8 @@ pub struct Copilot {
 
 impl Copilot {
     pub async fn start(setup: AgentSetup, launcher: Launcher) -> Result<Self> {
+        // Without it the runtime starts, and then every shell command fails.
+        launcher.command("bash").arg("--version").output().await.context("Copilot needs `bash` in the image")?;
         let mut copilot = Self { setup, launcher, runtime: None };
         copilot.client().await?;
         Ok(copilot)
@@ -184,7 +186,7 @@ async fn converse(session: &Session, prompt: &str, mut voice: Voice) -> Result<S
                 let quiet = output.rsplit_once("<shellId: ").filter(|(_, end)| end.ends_with(" exit code 0>"));
                 voice.tool_ended(quiet.map_or(output, |(output, _)| output)).await
             }
-            "session.error" if is_own => bail!("failed: {}", str_at(data, "/message")),
+            "session.error" if is_own && !event.is_transient_error() => bail!("failed: {}", str_at(data, "/message")),
             "session.idle" if is_own => return Ok(said),
             _ => {}
         }

@@ -56,9 +56,11 @@ async fn git(project: &Project) -> Result<String> {
 }
 
 async fn sandbox(project: &Project) -> Result<String> {
-    let ran = exec::try_out(project, "git --version", &Audience::on_stderr().events).await?;
+    let needs_bash = project.config.agent.kind == AgentKind::Copilot;
+    let probe = if needs_bash { "bash -c 'git --version'" } else { "git --version" };
+    let ran = exec::try_out(project, probe, &Audience::on_stderr().events).await?;
     match ran.failure {
-        Some(failure) => bail!("git {failure} in the sandbox: {}", ran.output),
+        Some(failure) => bail!("`{probe}` {failure} in the sandbox: {}", ran.output),
         None => Ok(format!("starts, with {}", ran.output.trim())),
     }
 }
@@ -72,7 +74,7 @@ async fn model(project: &Project) -> Result<String> {
     // Claude takes aliases, and Azure the names of deployments, which no list has.
     let is_listed = |model: &String| {
         models.len() < 2
-            || models.contains(model)
+            || models.iter().any(|listed| listed.eq_ignore_ascii_case(model))
             || agent.kind == AgentKind::Claude
             || upstream.kind == crate::core::config::ProviderKind::Azure
     };

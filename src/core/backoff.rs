@@ -6,6 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 /// A reset that is further off than this ends the run.
 const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(24);
 const LONGEST_GUESS: i64 = 300;
+/// A limit inside a stream names no reset.
+const UNSTATED_WAIT: SignedDuration = SignedDuration::from_secs(30);
+const BROKE: Reaction = Reaction::EndRun("says that the account has run out of credit");
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reaction {
@@ -34,21 +37,12 @@ pub fn react(
 ) -> Reaction {
     let waited = record.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
     let guess = now + SignedDuration::from_secs((1 << record.waits.min(10)).min(LONGEST_GUESS));
-    let says = |signs: &[&str]| signs.iter().any(|sign| body.contains(sign));
-    let is_broke = says(&[
-        "insufficient_quota",
-        "quota_exceeded",
-        "credit balance",
-        "credit_balance",
-        "API usage limits",
-        "spend_limit",
-        "organization_usage_limit",
-    ]);
+    let says = |signs| says(body, signs);
     match status {
         Some(401) => Reaction::EndRun("refused the credential"),
         Some(403) if !record.has_answered => Reaction::EndRun("refused the credential"),
-        Some(400 | 429) if is_broke => Reaction::EndRun("says that the account has run out of credit"),
-        Some(402) => Reaction::EndRun("says that the account has run out of credit"),
+        Some(400 | 429) if is_broke(body) => BROKE,
+        Some(402) => BROKE,
         // No wait makes room for these.
         Some(429) if says(&["Request too large", "required for long context"]) => Reaction::PassOn,
         Some(429) => match reset(header, now).map_or(guess, |reset| reset.max(now + SignedDuration::from_secs(1))) {
@@ -64,6 +58,35 @@ pub fn react(
         None | Some(502..=504 | 529) => Reaction::WaitUntil(guess),
         Some(_) => Reaction::PassOn,
     }
+}
+
+/// For an error inside a reply that began with status 200.
+pub fn react_in_stream(error: &str, now: Timestamp) -> Reaction {
+    if is_broke(error) {
+        BROKE
+    } else if says(error, &["rate_limit", "too_many_requests", "slow_down", "overloaded", "no_capacity", "quota"]) {
+        Reaction::WaitUntil(now + UNSTATED_WAIT)
+    } else {
+        Reaction::PassOn
+    }
+}
+
+fn says(body: &str, signs: &[&str]) -> bool {
+    signs.iter().any(|sign| body.contains(sign))
+}
+
+fn is_broke(body: &str) -> bool {
+    let signs = [
+        "insufficient_quota",
+        "quota_exceeded",
+        "credit balance",
+        "credit_balance",
+        "API usage limits",
+        "spend_limit",
+        "organization_usage_limit",
+    ];
+    // Cerebras and Alibaba use the same codes for a throttle.
+    says(body, &signs) && !says(body, &["per minute", "per hour", "#token-limit", "Allocated quota"])
 }
 
 fn reset(header: impl Fn(&str) -> Option<String>, now: Timestamp) -> Option<Timestamp> {
@@ -98,5 +121,14 @@ mod tests {
         assert!(matches!(after(400, "", "your specified API usage limits"), Reaction::EndRun(_)));
         assert_eq!(after(429, "", "Request too large"), Reaction::PassOn);
         assert_eq!(after(400, "", "rate limit"), Reaction::PassOn);
+        assert_eq!(after(429, "60", "Requests per minute limit exceeded: request_quota_exceeded"), at(60));
+    }
+
+    #[test]
+    fn an_error_inside_a_stream_counts_as_it_would_outside() {
+        let after = |error| react_in_stream(error, Timestamp::UNIX_EPOCH);
+        assert_eq!(after(r#"{"type":"overloaded_error"}"#), Reaction::WaitUntil(Timestamp::from_second(30).unwrap()));
+        assert_eq!(after(r#"{"code":"insufficient_quota"}"#), BROKE);
+        assert_eq!(after(r#"{"code":"context_length_exceeded"}"#), Reaction::PassOn);
     }
 }

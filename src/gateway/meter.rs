@@ -6,6 +6,8 @@ use crate::core::usage::Usage;
 
 const LINE_LIMIT: usize = 8 << 20;
 const BYTES_PER_TOKEN: u64 = 4;
+/// As in Responses: created, in progress, error, failed.
+const EVENTS_WITHOUT_OUTPUT: u64 = 4;
 
 pub struct Meter {
     is_stream: bool,
@@ -13,8 +15,8 @@ pub struct Meter {
     seen: Usage,
     sent_bytes: u64,
     events: u64,
-    /// Azure can answer 200, and then end the stream with a rate limit.
-    pub is_limited: bool,
+    /// A provider can answer 200, and then end the stream with an error.
+    error: Option<String>,
 }
 
 impl Meter {
@@ -25,7 +27,7 @@ impl Meter {
             seen: Usage::default(),
             sent_bytes: sent_bytes as u64,
             events: 0,
-            is_limited: false,
+            error: None,
         }
     }
 
@@ -45,7 +47,11 @@ impl Meter {
         let Some(json) = (if self.is_stream { line.strip_prefix(b"data:") } else { Some(&line[..]) }) else { return };
         self.events += 1;
         let event: Value = serde_json::from_slice(json).unwrap_or_default();
-        self.is_limited |= event["response"]["error"]["code"] == "rate_limit_exceeded";
+        let bare = if event["type"] == "error" { &event } else { &Value::Null };
+        if let Some(error) = [&event["error"], &event["response"]["error"], bare].iter().find(|error| error.is_object())
+        {
+            self.error.get_or_insert_with(|| error.to_string());
+        }
         for usage in ["/usage", "/message/usage", "/response/usage"].iter().filter_map(|place| event.pointer(place)) {
             let sum = |places: &[&str]| {
                 let of = |usage: &Value| {
@@ -69,16 +75,19 @@ impl Meter {
         }
     }
 
-    /// A reply that was cut short, or that names no usage, is estimated: it was paid for all the same.
-    pub fn finish(&mut self) -> Usage {
+    /// The usage, and the error that ended the reply. A reply that was cut short, or that names no usage, is
+    /// estimated: it was paid for all the same, unless the error came before any output.
+    pub fn finish(&mut self) -> (Usage, Option<String>) {
         self.read_line();
-        let or = |seen, estimate| if seen == 0 && !self.is_limited { estimate } else { seen };
-        Usage {
+        let is_free = self.error.is_some() && self.events <= EVENTS_WITHOUT_OUTPUT;
+        let or = |seen, estimate| if seen == 0 && !is_free { estimate } else { seen };
+        let usage = Usage {
             requests: 1,
             input_tokens: or(self.seen.input_tokens, self.sent_bytes / BYTES_PER_TOKEN),
             output_tokens: or(self.seen.output_tokens, self.events),
             ..self.seen
-        }
+        };
+        (usage, self.error.take())
     }
 }
 
@@ -89,7 +98,7 @@ mod tests {
     fn tokens(is_stream: bool, reply: &str) -> (u64, u64, u64) {
         let mut meter = Meter::new(is_stream, 400);
         reply.as_bytes().chunks(7).for_each(|chunk| meter.feed(chunk));
-        let usage = meter.finish();
+        let (usage, _) = meter.finish();
         (usage.input_tokens, usage.cached_tokens, usage.output_tokens)
     }
 
@@ -104,8 +113,18 @@ mod tests {
     }
 
     #[test]
-    fn a_rate_limit_inside_a_stream_is_free() {
-        assert_eq!(tokens(true, r#"data: {"response":{"error":{"code":"rate_limit_exceeded"}}}"#), (0, 0, 0));
+    fn an_error_inside_a_stream_is_found_and_is_free_before_any_output() {
+        for event in [
+            r#"{"type":"response.failed","response":{"error":{"code":"slow_down"}}}"#,
+            r#"{"type":"error","error":{"type":"slow_down"}}"#,
+            r#"{"type":"error","code":"slow_down"}"#,
+        ] {
+            let mut meter = Meter::new(true, 400);
+            meter.feed(format!("data: {{\"response\":{{\"error\":null}}}}\n\ndata: {event}\n\n").as_bytes());
+            let (usage, error) = meter.finish();
+            assert!(usage.tokens() == 0 && error.unwrap().contains("slow_down"), "{event}");
+            assert_eq!(tokens(true, &format!("{}data: {event}", "data: {}\n".repeat(9))), (100, 0, 10));
+        }
     }
 
     #[test]

@@ -45,8 +45,6 @@ const REQUEST_LIMIT: usize = 32 << 20;
 const AT_ONCE: usize = 4;
 /// A runtime gives up on a request that is held for longer, so its iteration is cut short instead.
 const LONGEST_HOLD: Duration = Duration::from_secs(90);
-/// For a limit inside a stream, which names no reset.
-const UNSTATED_PAUSE: Duration = Duration::from_secs(30);
 
 /// What the coordinator must hear of.
 pub enum Alarm {
@@ -69,6 +67,7 @@ struct State {
     provider: backoff::Record,
     copilot_api: Option<String>,
     premium_multipliers: HashMap<String, f64>,
+    is_billed_by_token: bool,
 }
 
 /// One iteration's use of the gateway.
@@ -107,15 +106,15 @@ impl Bill {
 
 impl Drop for Bill {
     fn drop(&mut self) {
-        let usage = Usage { premium_requests: self.premium_requests, ..self.meter.finish() };
+        let (usage, error) = self.meter.finish();
+        let usage = Usage { premium_requests: self.premium_requests, ..usage };
         for left in [&self.gateway.tokens_left, &self.account.tokens_left] {
             _ = left.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(usage.tokens())));
         }
         (self.account.spent)(usage);
-        if self.meter.is_limited && self.gateway.pause().is_none() {
-            let until = Timestamp::now() + UNSTATED_PAUSE;
-            self.gateway.state().paused_until = until;
-            (self.gateway.alarm)(Alarm::Paused(until));
+        let error = self.gateway.upstream.redact(&error.unwrap_or_default());
+        if self.gateway.heed(backoff::react_in_stream(&error, Timestamp::now()), &error).is_err() {
+            self.account.cut_short.cancel();
         }
     }
 }
@@ -239,11 +238,12 @@ impl Gateway {
         Ok(([(header::CONTENT_TYPE, kind)], Body::from_stream(chunks)).into_response())
     }
 
-    /// Copilot charges for a prompt, not for the tool calls that follow it.
+    /// Copilot's older plans charge for a prompt, and not for the tool calls that follow it.
     fn premium_requests(&self, headers: &HeaderMap, body: &Value) -> f64 {
-        let is_prompt = headers.get("x-initiator").is_none_or(|who| who == "user");
-        let multiplier = body["model"].as_str().and_then(|model| self.state().premium_multipliers.get(model).copied());
-        if self.upstream.kind == ProviderKind::Copilot && is_prompt { multiplier.unwrap_or(1.0) } else { 0.0 }
+        let (state, is_prompt) = (self.state(), headers.get("x-initiator").is_none_or(|who| who == "user"));
+        let is_charged = self.upstream.kind == ProviderKind::Copilot && !state.is_billed_by_token && is_prompt;
+        let multiplier = body["model"].as_str().and_then(|model| state.premium_multipliers.get(model).copied());
+        if is_charged { multiplier.unwrap_or(1.0) } else { 0.0 }
     }
 
     /// Notes what Copilot's account and list of models say, and returns what the sandbox may know of them.
@@ -253,6 +253,7 @@ impl Gateway {
             let endpoints = account.insert("endpoints".into(), json!({ "api": format!("http://{PORT}/model") }));
             let api = endpoints.as_ref().and_then(|endpoints| endpoints["api"].as_str());
             state.copilot_api = Some(api.unwrap_or("https://api.githubcopilot.com").trim_end_matches('/').into());
+            state.is_billed_by_token = account.get("token_based_billing") == Some(&Value::Bool(true));
             account.retain(|name, _| !name.contains("token") && !name.contains("tracking"));
         }
         let multiplier =
@@ -301,30 +302,39 @@ impl Gateway {
             };
             let (complaint, now) = (self.upstream.redact(&complaint), Timestamp::now());
             let header = |name: &str| Some(headers.get(name)?.to_str().ok()?.to_owned());
-            let mut state = self.state();
-            match backoff::react(status.map(|status| status.as_u16()), header, &complaint, state.provider, now) {
-                Reaction::PassOn => {
-                    let status = status.unwrap_or(StatusCode::BAD_GATEWAY);
-                    // Without GitHub's id for the request, Copilot blames a firewall and hides the complaint.
-                    let id = header("x-github-request-id").map(|id| [("x-github-request-id", id)]);
-                    let kind = [(header::CONTENT_TYPE, "application/json")];
-                    return Ok(Err((status, kind, id, complaint).into_response()));
-                }
-                Reaction::WaitUntil(until) if state.paused_until > now => {
-                    state.paused_until = state.paused_until.max(until)
-                }
-                Reaction::WaitUntil(until) => {
-                    state.provider.waits += 1;
-                    state.provider.since.get_or_insert(now);
-                    state.paused_until = until;
-                    (self.alarm)(Alarm::Paused(until));
-                }
-                Reaction::EndRun(why) => {
-                    (self.alarm)(Alarm::Fatal(self.explain(why, &complaint)));
-                    bail!("the provider {why}");
-                }
+            let provider = self.state().provider;
+            let reaction = backoff::react(status.map(|status| status.as_u16()), header, &complaint, provider, now);
+            if reaction == Reaction::PassOn {
+                let status = status.unwrap_or(StatusCode::BAD_GATEWAY);
+                // Without GitHub's id for the request, Copilot blames a firewall and hides the complaint.
+                let id = header("x-github-request-id").map(|id| [("x-github-request-id", id)]);
+                let kind = [(header::CONTENT_TYPE, "application/json")];
+                return Ok(Err((status, kind, id, complaint).into_response()));
+            }
+            self.heed(reaction, &complaint)?;
+        }
+    }
+
+    /// Holds the fleet back, or ends the run, which is an error.
+    fn heed(&self, reaction: Reaction, complaint: &str) -> Result<()> {
+        let (mut state, now) = (self.state(), Timestamp::now());
+        match reaction {
+            Reaction::PassOn => {}
+            Reaction::WaitUntil(until) if state.paused_until > now => {
+                state.paused_until = state.paused_until.max(until)
+            }
+            Reaction::WaitUntil(until) => {
+                state.provider.waits += 1;
+                state.provider.since.get_or_insert(now);
+                state.paused_until = until;
+                (self.alarm)(Alarm::Paused(until));
+            }
+            Reaction::EndRun(why) => {
+                (self.alarm)(Alarm::Fatal(self.explain(why, complaint)));
+                bail!("the provider {why}");
             }
         }
+        Ok(())
     }
 
     fn explain(&self, why: &str, complaint: &str) -> String {
