@@ -31,8 +31,8 @@ impl Backend for Local {
     }
 
     /// So that nothing is checked out.
-    fn has_snapshots(&self) -> bool {
-        true
+    async fn can_freeze(&self, _: &Image) -> Result<bool> {
+        Ok(true)
     }
 
     async fn is_reachable(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::{
     io::IsTerminal,
     path::{Component, Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -117,7 +118,8 @@ async fn run(
 ) -> Result<i32> {
     let (config, stop) = (&project.config, &stop.child_token());
     let order = Order::Run { command: exec.command.clone(), folder: exec.folder.clone() };
-    let watch = Watch::new(config, config.limits.verify_timeout, stop);
+    // There is nothing to checkpoint, and the order to stop may be stuck behind input that the command does not read.
+    let watch = Watch { grace: Duration::from_secs(2), ..Watch::new(config, config.limits.verify_timeout, stop) };
     let show = async |report| {
         let written = match report {
             Report::Output { stderr: false, bytes } => {

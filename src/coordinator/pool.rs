@@ -1,89 +1,121 @@
-//! Sandboxes that are started ahead of need. Each is used once.
+//! Sandboxes that are started ahead of need. Each is used once, and whoever has waited longest gets the next.
 
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicBool, Ordering::SeqCst},
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Handle, sandbox::Sandbox, supply::Supply};
 use crate::link::AgentSetup;
 
-/// A sandbox that is ready, or on its way. Dropping it removes it.
+/// A sandbox that is ready, or on its way.
 pub type Spare = BoxFuture<'static, Result<Sandbox>>;
-
-struct Stocked {
-    spare: Spare,
-    is_ready: Arc<AtomicBool>,
-    taken: CancellationToken,
-}
 
 pub struct Pool {
     supply: Arc<Supply>,
     agent: Option<AgentSetup>,
     coordinator: Handle,
+    stock: Arc<Mutex<Stock>>,
+    _making_room: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct Stock {
+    ready: VecDeque<Result<Sandbox>>,
+    takers: VecDeque<oneshot::Sender<Result<Sandbox>>>,
     /// Oldest first.
-    spares: Mutex<Vec<Stocked>>,
+    starting: Vec<AbortOnDropHandle<()>>,
+    /// Spares that gave their place up. Each starts only once it is taken, so nothing may wait for it to be ready.
+    given_up: usize,
+}
+
+fn lock(stock: &Mutex<Stock>) -> MutexGuard<'_, Stock> {
+    stock.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Stock {
+    fn hand_out(&mut self) {
+        self.takers.retain(|taker| !taker.is_closed());
+        let count = self.takers.len().min(self.ready.len());
+        for (taker, sandbox) in self.takers.drain(..count).zip(self.ready.drain(..count)) {
+            _ = taker.send(sandbox);
+        }
+    }
+
+    /// Removes every sandbox that nobody waits for, and returns how many.
+    fn drop_spares(&mut self) -> usize {
+        self.hand_out();
+        let awaited = self.takers.len().min(self.starting.len());
+        self.ready.drain(..).count() + self.starting.drain(awaited..).count()
+    }
 }
 
 impl Pool {
     pub fn new(supply: Arc<Supply>, agent: Option<AgentSetup>, coordinator: Handle) -> Self {
-        Self { supply, agent, coordinator, spares: Mutex::default() }
+        let stock = Arc::default();
+        let making_room = tokio::spawn(make_room(supply.clone(), Arc::downgrade(&stock), coordinator.clone()));
+        Self { supply, agent, coordinator, stock, _making_room: AbortOnDropHandle::new(making_room) }
     }
 
-    fn spares(&self) -> MutexGuard<'_, Vec<Stocked>> {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn start(&self) -> Stocked {
-        let (supply, agent, coordinator) = (self.supply.clone(), self.agent.clone(), self.coordinator.clone());
-        let (is_ready, taken) = (Arc::new(AtomicBool::new(false)), CancellationToken::new());
-        let (flag, is_taken) = (is_ready.clone(), taken.clone());
-        let task = tokio::spawn(async move {
-            let offer = || {
-                flag.store(true, SeqCst);
-                coordinator.tell(|_| {});
-            };
-            let early = async {
+    /// Starts sandboxes until there is one for each taker, and `spares` more.
+    fn fill(&self, stock: &mut Stock, spares: usize) {
+        stock.hand_out();
+        while stock.ready.len() + stock.starting.len() < stock.takers.len() + spares {
+            let (supply, agent, coordinator) = (self.supply.clone(), self.agent.clone(), self.coordinator.clone());
+            let shared = Arc::downgrade(&self.stock);
+            stock.starting.push(AbortOnDropHandle::new(tokio::spawn(async move {
                 let sandbox = supply.fresh(agent.as_ref()).await;
-                offer();
-                is_taken.cancelled().await;
-                sandbox
-            };
-            // An idle spare gives its place up, or spares could fill a quota and leave no room for a check.
-            let in_the_way = supply.backend.crowded().map(|_| !is_taken.is_cancelled());
-            tokio::select! {
-                sandbox = early => return sandbox,
-                true = in_the_way => {}
-            }
-            // It now starts only once it is taken, so nothing may wait for it to be ready.
-            offer();
-            is_taken.cancelled().await;
-            supply.fresh(agent.as_ref()).await
-        });
-        Stocked { spare: AbortOnDropHandle::new(task).map(|ended| ended?).boxed(), is_ready, taken }
+                let Some(stock) = shared.upgrade() else { return };
+                let mut stock = lock(&stock);
+                if let Some(place) = stock.starting.iter().position(|task| task.as_ref().id() == tokio::task::id()) {
+                    stock.starting.remove(place).detach();
+                    stock.ready.push_back(sandbox);
+                    stock.hand_out();
+                    coordinator.tell(|_| {});
+                }
+            })));
+        }
     }
 
     pub fn ready(&self) -> usize {
-        self.spares().iter().filter(|stocked| stocked.is_ready.load(SeqCst)).count()
+        let stock = lock(&self.stock);
+        stock.ready.len() + stock.given_up
     }
 
     pub fn take(&self) -> Spare {
-        let mut spares = self.spares();
-        let best =
-            spares.iter().position(|stocked| stocked.is_ready.load(SeqCst)).or((!spares.is_empty()).then_some(0));
-        let Stocked { spare, taken, .. } = best.map_or_else(|| self.start(), |place| spares.remove(place));
-        taken.cancel();
-        spare
+        let (mut stock, (taker, sandbox)) = (lock(&self.stock), oneshot::channel());
+        if stock.ready.is_empty() {
+            stock.given_up = stock.given_up.saturating_sub(1);
+        }
+        stock.takers.push_back(taker);
+        self.fill(&mut stock, 0);
+        sandbox.map(|sandbox| sandbox?).boxed()
     }
 
     /// Keeps at least `count` in hand, or with 0 none.
     pub fn stock(&self, count: usize) {
-        let mut spares = self.spares();
-        let wanted = if count == 0 { 0 } else { count.max(spares.len()) };
-        spares.resize_with(wanted, || self.start());
+        let mut stock = lock(&self.stock);
+        if count == 0 {
+            stock.drop_spares();
+            stock.given_up = 0;
+        }
+        let spares = count.saturating_sub(stock.given_up);
+        self.fill(&mut stock, spares);
+    }
+}
+
+/// Idle spares give their places up, or they could fill a quota and leave no room for a check.
+async fn make_room(supply: Arc<Supply>, stock: Weak<Mutex<Stock>>, coordinator: Handle) {
+    loop {
+        supply.backend.crowded().await;
+        let Some(stock) = stock.upgrade() else { return };
+        let mut stock = lock(&stock);
+        stock.given_up += stock.drop_spares();
+        coordinator.tell(|_| {});
     }
 }

@@ -48,6 +48,7 @@ pub struct Supply {
     network: Arc<Network>,
     events: Events,
     base: Image,
+    has_snapshots: bool,
     state: Mutex<State>,
     /// More starts at once than this only make each of them slower.
     starting: Semaphore,
@@ -116,6 +117,7 @@ impl Supply {
         let supply = Self {
             starting: Semaphore::new(backend.machine().cpus + 1),
             crowding_told: Once::new(),
+            has_snapshots: backend.can_freeze(&base).await?,
             network: Arc::new(Network::new(&project.config)?),
             project: project.clone(),
             store: store.clone(),
@@ -126,7 +128,7 @@ impl Supply {
         };
         let is_large =
             async || anyhow::Ok(store.with(move |objects| objects.changes(None, tip)).await?.len() >= WORTH_A_SNAPSHOT);
-        if supply.backend.has_snapshots() && (supply.config().setup.is_some() || is_large().await?) {
+        if supply.has_snapshots && (supply.config().setup.is_some() || is_large().await?) {
             for (image, note) in supply.backend.snapshots(&supply.key()).await? {
                 let Ok(contents) = serde_json::from_str::<Contents>(&note) else { continue };
                 // One made on another branch, or on a commit that was taken back, is not to be trusted.
@@ -221,7 +223,7 @@ impl Supply {
     pub async fn refresh(&self, tip: Commit, unstarted: usize) {
         let mut contents = self.state().contents.clone();
         let head = contents.head();
-        if !self.backend.has_snapshots() || head == Some(tip) {
+        if !self.has_snapshots || head == Some(tip) {
             return;
         }
         let is_urgent = if let Some(run) = &mut contents.setup {

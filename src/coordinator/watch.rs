@@ -19,10 +19,10 @@ use crate::{
 /// Time is counted in ticks, and missed ones are not made up for, so neither a laptop's sleep nor a
 /// starved host is charged to an issue.
 const TICK: Duration = Duration::from_millis(250);
-/// How long a worker has to wind up after it is told to stop.
-const GRACE: Duration = Duration::from_secs(60);
 /// What a message counts for beyond its text, which makes the limit on output one on their number too.
 const MESSAGE_SIZE: u64 = 64;
+/// In bytes a second.
+const BRISK_WRITING: u64 = 512 << 20;
 
 pub struct Watch<'a> {
     pub timeout: Duration,
@@ -30,6 +30,8 @@ pub struct Watch<'a> {
     pub output: Size,
     pub disk: Size,
     pub stop: &'a CancellationToken,
+    /// How long a worker has to wind up after it is told to stop.
+    pub grace: Duration,
     /// Whether the clock stands still, as it does under a rate limit.
     pub is_paused: &'a (dyn Fn() -> bool + Sync),
     /// Grows while something goes on that the link does not report.
@@ -85,7 +87,16 @@ pub fn speaks_of_full_disk(error: &anyhow::Error) -> bool {
 impl<'a> Watch<'a> {
     pub fn new(config: &Config, timeout: Duration, stop: &'a CancellationToken) -> Self {
         let (silence, output, disk) = (config.limits.silence, config.limits.output, config.sandbox.disk);
-        Self { timeout, silence, output, disk, stop, is_paused: &|| false, traffic: None }
+        Self {
+            timeout,
+            silence,
+            output,
+            disk,
+            stop,
+            grace: Duration::from_mins(1),
+            is_paused: &|| false,
+            traffic: None,
+        }
     }
 
     /// Passes output to `listen` until some other report comes, and returns that with the limit that was
@@ -125,7 +136,7 @@ impl<'a> Watch<'a> {
                     elapsed = tick + elapsed;
                     quiet = if tools_running > 0 || traffic != last_traffic { Duration::ZERO } else { quiet + tick };
                     winding_up = breach.map_or(Duration::ZERO, |_| TICK + winding_up);
-                    if let Some(breach) = breach.filter(|_| winding_up > GRACE) {
+                    if let Some(breach) = breach.filter(|_| winding_up > self.grace) {
                         return Err(anyhow!(breach));
                     }
                     let silence = self.silence.filter(|&limit| quiet >= limit).map(Breach::Silence);
@@ -141,17 +152,31 @@ impl<'a> Watch<'a> {
         }
     }
 
-    /// Few storage drivers have quotas, so ask, but spend no more than a tenth of the time on asking.
+    /// Few storage drivers have quotas, so ask.
     async fn disk_full(&self, container: &dyn Container) {
-        const INTERVAL: Duration = Duration::from_secs(10);
-        let mut wait = INTERVAL;
-        loop {
-            tokio::time::sleep(wait).await;
+        let (mut used, mut asking) = (0, Duration::ZERO);
+        while let Some(room) = self.disk.0.checked_sub(used) {
+            tokio::time::sleep(next_disk_poll(room, asking)).await;
             let asked = Instant::now();
-            if container.disk_used().await.is_ok_and(|used| used > self.disk.0) {
-                return;
-            }
-            wait = INTERVAL.max(asked.elapsed() * 10);
+            used = container.disk_used().await.unwrap_or(used);
+            asking = asked.elapsed();
         }
+    }
+}
+
+/// Asking can make the daemon walk the whole image. So wait until the `room` that is left could have been
+/// filled, and spend no more than a tenth of the time on asking.
+fn next_disk_poll(room: u64, asking: Duration) -> Duration {
+    Duration::from_secs((room / BRISK_WRITING).clamp(2, 60)).max(asking * 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_disk_is_polled_more_often_as_it_fills_unless_asking_is_slow() {
+        let seconds = |room: u64, asking| next_disk_poll(room << 30, Duration::from_secs(asking)).as_secs();
+        assert_eq!([seconds(500, 0), seconds(20, 0), seconds(5, 0), seconds(0, 0), seconds(0, 3)], [60, 40, 10, 2, 30]);
     }
 }

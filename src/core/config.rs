@@ -43,6 +43,10 @@ impl Config {
         ensure!(sandbox.memory.0 >= 32 << 20, "[sandbox] `memory` is under 32m; give a unit, as in \"4g\"");
         ensure!(sandbox.processes >= 16, "[sandbox] `processes` is under 16");
         ensure!(sandbox.cpus.is_none_or(|cpus| cpus >= 0.01), "[sandbox] `cpus` must be above 0");
+        ensure!(
+            sandbox.runtime.is_none() || config.services.is_empty(),
+            "[services] share the sandbox's loopback, which a `runtime` with a kernel of its own does not allow"
+        );
         ensure!(config.limits.issue_iterations > 0, "[limits] `issue_iterations` must be above 0");
         let Kubernetes { user, service_users, .. } = &config.kubernetes;
         ensure!(service_users.values().chain([user]).all(|&uid| uid != 0), "[kubernetes] cannot run a pod as root");

@@ -56,8 +56,9 @@ pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
 pub trait Backend: Send + Sync {
     fn machine(&self) -> Machine;
 
-    /// If not, [`Container::freeze`] is never called, and each sandbox runs `setup` while it waits to be used.
-    fn has_snapshots(&self) -> bool;
+    /// Whether [`Container::freeze`] keeps all that a container of `image` wrote. If not, it is never called, and
+    /// each sandbox runs `setup` while it waits to be used.
+    async fn can_freeze(&self, image: &Image) -> Result<bool>;
 
     async fn is_reachable(&self) -> bool;
 

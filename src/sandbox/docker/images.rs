@@ -40,7 +40,10 @@ fn upload(file: File) -> ReaderStream<tokio::fs::File> {
 fn login(image: &str) -> Option<(String, DockerCredentials)> {
     let host =
         image.split_once('/').map(|(host, _)| host).filter(|host| host.contains(['.', ':']) || *host == "localhost");
-    let server = host.unwrap_or("https://index.docker.io/v1/").to_owned();
+    let server = host
+        .filter(|host| !["docker.io", "index.docker.io"].contains(host))
+        .unwrap_or("https://index.docker.io/v1/")
+        .to_owned();
     let mut login = DockerCredentials { serveraddress: Some(server.clone()), ..Default::default() };
     match docker_credential::get_credential(&server).ok()? {
         DockerCredential::IdentityToken(token) => login.identitytoken = Some(token),
@@ -112,7 +115,10 @@ impl Daemon {
         while let Some(step) = steps.next().await {
             match step {
                 Ok(step) => log = text::tail(&(log + &step.stream.unwrap_or_default()), 3000).into_owned(),
-                Err(error) => return Err(mistake(format!("the Dockerfile does not build: {error}\n{log}"), "mend it")),
+                Err(error) => {
+                    let hint = "mend it; or, if it needs BuildKit or a proxy, build it yourself and set `image`";
+                    return Err(mistake(format!("the Dockerfile does not build: {error}\n{log}"), hint));
+                }
             }
         }
         Ok(name)

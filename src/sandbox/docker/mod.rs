@@ -16,8 +16,8 @@ use bollard::{
     container::LogOutput,
     models::{ContainerConfig, ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig},
     query_parameters::{
-        AttachContainerOptions, CommitContainerOptions, InspectContainerOptions, ListContainersOptions,
-        RemoveContainerOptions,
+        AttachContainerOptions, CommitContainerOptions, InspectContainerOptions, InspectImageOptions,
+        ListContainersOptions, RemoveContainerOptions,
     },
 };
 use futures::StreamExt;
@@ -43,6 +43,8 @@ pub struct Daemon {
     owner: Owner,
     machine: Machine,
     arch: String,
+    /// Without control groups, the daemon takes limits and drops them.
+    has_limits: bool,
     removals: TaskTracker,
 }
 
@@ -77,7 +79,16 @@ impl Daemon {
         let machine =
             Machine { cpus: info.ncpu.unwrap_or(1).max(1) as usize, memory: info.mem_total.unwrap_or(0) as u64 };
         let arch = images::rust_arch(&info.architecture.unwrap_or_default());
-        Ok(Self { docker, config: Arc::new(config.clone()), owner, machine, arch, removals: TaskTracker::new() })
+        let has_limits = ![info.memory_limit, info.pids_limit].contains(&Some(false));
+        Ok(Self {
+            docker,
+            config: Arc::new(config.clone()),
+            owner,
+            machine,
+            arch,
+            has_limits,
+            removals: TaskTracker::new(),
+        })
     }
 
     fn owner_label(&self) -> String {
@@ -104,7 +115,6 @@ impl Daemon {
             pids_limit: Some(sandbox.processes.into()),
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             auto_remove: Some(true),
-            runtime: sandbox.runtime.clone(),
             ..Default::default()
         };
         let body = ContainerCreateBody {
@@ -120,6 +130,8 @@ impl Daemon {
     fn worker(&self, image: &str, capabilities: &[&str]) -> ContainerCreateBody {
         let (body, host) = self.hardened(image, capabilities);
         ContainerCreateBody {
+            // With no network, any other name would not resolve.
+            hostname: Some("localhost".into()),
             open_stdin: Some(true),
             stdin_once: Some(true),
             attach_stdin: Some(true),
@@ -200,8 +212,11 @@ impl Backend for Daemon {
         self.machine
     }
 
-    fn has_snapshots(&self) -> bool {
-        true
+    /// A commit leaves volumes out, and so it does the files that a runtime such as gVisor keeps to itself.
+    async fn can_freeze(&self, image: &Image) -> Result<bool> {
+        let config = self.docker.inspect_image(&image.0, None::<InspectImageOptions>).await?.config;
+        Ok(self.config.sandbox.runtime.is_none()
+            && config.and_then(|config| config.volumes).is_none_or(|all| all.is_empty()))
     }
 
     async fn is_reachable(&self) -> bool {
@@ -209,6 +224,9 @@ impl Backend for Daemon {
     }
 
     async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
+        if !self.has_limits {
+            progress("This daemon cannot limit a sandbox's memory or processes. `docker info` says why.".into());
+        }
         for service in self.config.services.values() {
             self.find_or_pull(&service.image, progress).await?;
         }
@@ -220,7 +238,8 @@ impl Backend for Daemon {
     }
 
     async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)> {
-        let body = ContainerCreateBody { working_dir: Some(WORKTREE.into()), ..self.worker(&image.0, &[]) };
+        let mut body = ContainerCreateBody { working_dir: Some(WORKTREE.into()), ..self.worker(&image.0, &[]) };
+        body.host_config.get_or_insert_default().runtime = self.config.sandbox.runtime.clone();
         let mut running = self.create(body).await?;
         let link = running.launch().await?;
         if with_services {

@@ -17,8 +17,9 @@ use crate::{
 };
 
 const START_LIMIT: Duration = Duration::from_mins(2);
-/// What the usual entrypoints need to take over their data folder and drop to their own user.
-const CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID"];
+/// What the usual entrypoints need to take over their data folder and drop to their own user. SQL Server
+/// does not start without the last.
+const CAPABILITIES: [&str; 6] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID", "NET_BIND_SERVICE"];
 
 impl Daemon {
     pub(super) async fn start_service(&self, name: &str, service: &Service, sandbox: &str) -> Result<Running> {

@@ -173,8 +173,8 @@ impl Backend for Cluster {
         Machine { cpus, memory: self.config.sandbox.memory.0.saturating_mul(pods as u64) }
     }
 
-    fn has_snapshots(&self) -> bool {
-        false
+    async fn can_freeze(&self, _: &Image) -> Result<bool> {
+        Ok(false)
     }
 
     async fn is_reachable(&self) -> bool {
