@@ -6,10 +6,11 @@
 mod support;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::mpsc,
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use support::{
     model::{Answer, DONE, KEY, Model},
     repo::{IMAGE, Repo},
@@ -46,22 +47,19 @@ fn gateway() {
 }
 
 fn between_iterations() {
-    let (gaps, replied) = (Arc::new(Mutex::new(Vec::new())), Mutex::new(None::<Instant>));
-    let noted = gaps.clone();
-    let model = Model::start(move |ask| match ask.point() {
-        (_, iteration, 0) => {
-            noted.lock().unwrap().extend(replied.lock().unwrap().map(|at| at.elapsed().as_secs_f64()));
-            Answer::Shell(format!("echo {iteration} >step && git add -A && git commit -qm Step"))
-        }
-        (_, iteration, _) => {
-            *replied.lock().unwrap() = Some(Instant::now());
-            Answer::Say(if iteration < ITERATIONS { "More to do." } else { DONE })
+    let (arrived, arrivals) = mpsc::channel();
+    let model = Model::start(move |ask| {
+        arrived.send(Timestamp::now()).unwrap();
+        match ask.point() {
+            (_, iteration, 0) => Answer::Shell(format!("echo {iteration} >step && git add -A && git commit -qm Step")),
+            (_, iteration, _) => Answer::Say(if iteration < ITERATIONS { "More to do." } else { DONE }),
         }
     });
     let mut repo = Repo::new(1, "");
     repo.set(&format!("agent = {{ kind = 'copilot', model = 'scripted' }}\nlimits.issue_iterations = {ITERATIONS}"));
     model.serve(&mut repo, "openai");
-    repo.atoll(&[]).expect(0);
+    let mut run = repo.spawn(&[]);
+    run.finish().expect(0);
     let label = format!("atoll.repo={}", repo.path.display());
     let idle = repo.sh(&format!("docker run -d --network none --label '{label}' {IMAGE} sleep 60"));
     let exec = median_ms((0..ITERATIONS).map(|_| {
@@ -69,8 +67,15 @@ fn between_iterations() {
         repo.sh(&format!("docker exec {idle} true"));
         began.elapsed().as_secs_f64()
     }));
-    let gap = median_ms(gaps.lock().unwrap().iter().copied());
+    let arrivals: Vec<_> = arrivals.try_iter().collect();
+    let (ends, beginnings) = (arrivals.iter().skip(1).step_by(2), arrivals.iter().skip(2).step_by(2));
+    let stored = run.seen.iter().filter(|event| event["event"] == "checkpoint");
+    let stored: Vec<Timestamp> = stored.map(|event| event["at"].as_str().unwrap().parse().unwrap()).collect();
+    let seconds = |(from, to): (&Timestamp, &Timestamp)| to.duration_since(*from).as_secs_f64();
+    let gap = median_ms(ends.zip(beginnings.clone()).map(seconds));
+    let opening = median_ms(stored.iter().zip(beginnings).map(seconds));
     println!("Copilot between iterations: {gap:.0} ms, {:.1} times a docker exec of {exec:.0} ms", gap / exec);
+    println!("Of that, after the checkpoint is stored: {opening:.0} ms");
 }
 
 fn main() {

@@ -52,16 +52,18 @@ impl Contents {
     }
 }
 
+/// Returns how many files it had to write or remove.
 pub async fn check_out(
     sandbox: &mut Sandbox,
     repository: &Repository,
     store: &Store,
     work: &Work,
     branch: &str,
-) -> Result<()> {
+) -> Result<usize> {
     // A partial clone lacks the files of older commits.
     let depth = if repository.is_partial() { 1 } else { HISTORY };
     let mut pending = vec![(String::new(), store.clone(), work.clone(), depth)];
+    let mut files = 0;
     while let Some((folder, store, work, depth)) = pending.pop() {
         let held = sandbox.contents.repositories.entry(folder.clone()).or_default().clone();
         let from = held.head;
@@ -91,6 +93,7 @@ pub async fn check_out(
         let held = sandbox.contents.repositories.entry(folder.clone()).or_default();
         held.head = Some(work.head);
         held.commits.extend(parcel.commits);
+        files += changes.len();
         for change in changes {
             let Some(link) = change.new.filter(|new| new.mode == SUBMODULE) else { continue };
             let path = format!("{folder}{}/", change.name());
@@ -101,7 +104,7 @@ pub async fn check_out(
             );
         }
     }
-    Ok(())
+    Ok(files)
 }
 
 /// A submodule's objects, if the user has checked it out and has the commit. Otherwise it stays empty, as theirs is.

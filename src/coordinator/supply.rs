@@ -35,7 +35,7 @@ use crate::{
 /// With no `setup`, a smaller checkout is quicker to send each time than to snapshot.
 const WORTH_A_SNAPSHOT: usize = 1000;
 /// Making a snapshot takes about as long as checking this many files out.
-const SNAPSHOT_COST: usize = 50_000;
+const SNAPSHOT_COST: usize = 10_000;
 /// Each refresh adds a layer, and an image can have only so many.
 const GENERATIONS: u32 = 16;
 const START_TRIES: u32 = 6;
@@ -60,6 +60,8 @@ struct State {
     image: Image,
     contents: Contents,
     tip: Commit,
+    /// The files that sandboxes have been sent since the snapshot was made.
+    sent: usize,
     /// None while a refresh runs.
     next_refresh: Option<Instant>,
 }
@@ -112,8 +114,13 @@ impl Supply {
         tip: Commit,
         events: &Events,
     ) -> Result<Arc<Self>> {
-        let state =
-            State { image: base.clone(), contents: Contents::default(), tip, next_refresh: Some(Instant::now()) };
+        let state = State {
+            image: base.clone(),
+            contents: Contents::default(),
+            tip,
+            sent: 0,
+            next_refresh: Some(Instant::now()),
+        };
         let supply = Self {
             starting: Semaphore::new(backend.machine().cpus + 1),
             crowding_told: Once::new(),
@@ -197,9 +204,10 @@ impl Supply {
         sandbox.contents.generation += 1;
         let image = sandbox.container.freeze(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
         let mut state = self.state();
-        (state.image, state.contents) = (image, sandbox.contents);
-        // Refreshing may take a tenth of the time.
-        state.next_refresh = Some(Instant::now() + (began.elapsed() * 10).max(Duration::from_mins(1)));
+        // Building again may take a tenth of the time.
+        let rest = sandbox.contents.setup.as_ref().map(|_| (began.elapsed() * 10).max(Duration::from_mins(1)));
+        state.next_refresh = Some(Instant::now() + rest.unwrap_or_default());
+        (state.image, state.contents, state.sent) = (image, sandbox.contents, 0);
         Ok(())
     }
 
@@ -232,7 +240,8 @@ impl Supply {
             self.needs_setup(&contents, tip).await.unwrap_or(true)
         } else {
             let to_send = self.store.with(move |objects| Ok(objects.changes(head, tip)?.len())).await.unwrap_or(0);
-            if to_send * unstarted < SNAPSHOT_COST {
+            // Not until sending has cost as much as a snapshot does, and will again.
+            if self.state().sent.min(to_send * unstarted) < SNAPSHOT_COST {
                 return;
             }
             false
@@ -284,7 +293,9 @@ impl Supply {
     }
 
     pub async fn check_out(&self, sandbox: &mut Sandbox, work: &Work, branch: &str) -> Result<()> {
-        checkout::check_out(sandbox, &self.project.repository, &self.store, work, branch).await
+        let sent = checkout::check_out(sandbox, &self.project.repository, &self.store, work, branch).await?;
+        self.state().sent += sent;
+        Ok(())
     }
 
     /// Checks `work` out, installs its own dependencies if they differ, and runs `prepare`. Returns what failed.

@@ -9,6 +9,7 @@ use axum::{
     extract::DefaultBodyLimit,
     http::{HeaderMap, Uri},
     response::{IntoResponse, Response},
+    serve::ListenerExt,
 };
 use futures::StreamExt;
 use regex::Regex;
@@ -72,6 +73,7 @@ impl Model {
             let ask = Ask::read(uri.path(), headers, &body, &mut log.lock().unwrap());
             tokio::task::spawn_blocking(move || route(&ask, &own_url, &*script)).await.unwrap()
         };
+        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
         server.spawn(
             axum::serve(listener, Router::new().fallback(answer).layer(DefaultBodyLimit::disable())).into_future(),
         );
