@@ -10,6 +10,8 @@ use crate::{IMAGE, sh};
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub name: &'static str,
+    /// On how many seeds it is run.
+    pub runs: u64,
     pub issues: usize,
     pub workers: usize,
     pub files: usize,
@@ -59,7 +61,7 @@ impl Backlog {
         for number in 1..=shape.issues {
             let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos();
             let (time, steps) =
-                (shape.agent * (0.7 * normal).exp(), if shape.agent > 0.0 { random.u32(1..=3) } else { 1 });
+                (shape.agent * (0.9 * normal).exp().min(6.0), if shape.agent > 0.0 { random.u32(1..=3) } else { 1 });
             let mut one_of = |share, choices| {
                 (shape.is_tangled && random.f64() < share && choices > 0).then(|| random.usize(1..=choices))
             };
@@ -121,6 +123,27 @@ impl Backlog {
         }
         chains.into_iter().fold(self.work.iter().map(|(time, _)| time).sum::<f64>() / shape.workers as f64, f64::max)
             + shape.check
+    }
+
+    /// Worked out, not run: Atoll's own order, longest chain first, with no overhead and no repairs. Like any
+    /// runner, it cannot know how long an issue will take.
+    pub fn blind(&self, shape: Shape) -> f64 {
+        let mut chains = vec![1; self.work.len()];
+        for (issue, (_, need)) in self.work.iter().enumerate().rev() {
+            need.inspect(|need| chains[need - 1] = chains[need - 1].max(chains[issue] + 1));
+        }
+        let (mut free, mut landed) = (vec![0.0; shape.workers], vec![f64::INFINITY; self.work.len()]);
+        loop {
+            free.sort_by(f64::total_cmp);
+            let start = |issue: usize| self.work[issue].1.map_or(free[0], |need| landed[need - 1].max(free[0]));
+            let waiting = (0..landed.len()).filter(|&issue| landed[issue].is_infinite());
+            let Some(next) = waiting.min_by(|&a, &b| start(a).total_cmp(&start(b)).then(chains[b].cmp(&chains[a])))
+            else {
+                return landed.into_iter().fold(0.0, f64::max);
+            };
+            free[0] = start(next) + self.work[next].0;
+            landed[next] = free[0] + shape.check;
+        }
     }
 
     /// Worked out, not run: a runner with no overhead and no repairs that takes ready issues in waves, and

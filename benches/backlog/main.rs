@@ -20,6 +20,7 @@ const IMAGE: &str = "atoll-test:debian";
 
 const PLAIN: Shape = Shape {
     name: "plain",
+    runs: 5,
     issues: 48,
     workers: 8,
     files: 0,
@@ -28,12 +29,12 @@ const PLAIN: Shape = Shape {
     is_busy: false,
     is_tangled: false,
 };
-const OVERHEAD: Shape = Shape { name: "overhead", agent: 0.0, check: 0.0, ..PLAIN };
+const OVERHEAD: Shape = Shape { name: "overhead", runs: 1, agent: 0.0, check: 0.0, ..PLAIN };
 const SHAPES: [Shape; 7] = [
     PLAIN,
     Shape { name: "mixed", is_tangled: true, ..PLAIN },
     Shape { name: "heavy", check: 3.0, is_busy: true, ..PLAIN },
-    Shape { name: "32 workers", issues: 96, workers: 32, ..PLAIN },
+    Shape { name: "32 workers", runs: 1, issues: 96, workers: 32, ..PLAIN },
     OVERHEAD,
     Shape { name: "20,000 files", files: 20_000, ..OVERHEAD },
     Shape { name: "480 issues", issues: 480, ..OVERHEAD },
@@ -81,20 +82,34 @@ fn backlogs(is_wanted: impl Fn(&str) -> bool, seed: u64) {
     Backlog::make(warm_up.path(), one, seed);
     run(warm_up.path(), one);
     let b = sh(warm_up.path(), &format!("for _ in $(seq 48); do docker run --rm --network none {IMAGE} true; done"));
-    println!(
-        "Seed {seed}. B, 48 bare containers in a row, is {b:.1} s.\n{:14}{:>9}{:>9}{:>9}{:>9}{:>9}{:>6}",
-        "", "Atoll", "bound", "waves", "/ bound", "/ B", "MiB"
-    );
+    println!("B, 48 bare containers in a row, is {b:.1} s.");
+    let header = ["seed", "Atoll", "bound", "blind", "waves", "/ bound", "/ blind", "/ B", "MiB"];
+    println!("{:14}{}", "", header.map(|name| format!("{name:>9}")).concat());
     for shape in shapes {
-        let repo = tempfile::tempdir().unwrap();
-        let backlog = Backlog::make(repo.path(), shape, seed);
-        let ((seconds, peak), bound) = (run(repo.path(), shape), backlog.bound(shape));
-        let figures = match shape.agent > 0.0 {
-            true => format!("{bound:>9.1}{:>9.1}{:>9.2}{:9}", backlog.in_waves(shape), seconds / bound, ""),
-            false => format!("{:27}{:>9.2}", "", seconds / b),
-        };
-        println!("{:14}{seconds:>9.1}{figures}{peak:>6}", shape.name);
+        let mut ratios = Vec::new();
+        for seed in seed..seed + shape.runs {
+            let repo = tempfile::tempdir().unwrap();
+            let backlog = Backlog::make(repo.path(), shape, seed);
+            let (seconds, peak) = run(repo.path(), shape);
+            let (bound, blind, waves) = (backlog.bound(shape), backlog.blind(shape), backlog.in_waves(shape));
+            let (over_bound, over_blind) = (seconds / bound, seconds / blind);
+            let figures = match shape.agent > 0.0 {
+                true => format!("{bound:>9.1}{blind:>9.1}{waves:>9.1}{over_bound:>9.2}{over_blind:>9.2}{:9}", ""),
+                false => format!("{:45}{:>9.2}", "", seconds / b),
+            };
+            println!("{:14}{seed:>9}{seconds:>9.1}{figures}{peak:>9}", shape.name);
+            ratios.push((over_bound, over_blind));
+        }
+        if shape.runs > 1 {
+            let (over_bound, over_blind) = ratios.into_iter().unzip();
+            println!("{:14}{:>9}{:36}{:>9.2}{:>9.2}", shape.name, "median", "", median(over_bound), median(over_blind));
+        }
     }
+}
+
+fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 /// The commands that only look, with 5,000 issues and 100,000 commits, beside `git status` on 20,000 files.
@@ -121,11 +136,7 @@ fn looking(seed: u64) {
     sh(repo, "git fast-import --quiet <.git/commits");
     let first = sh(repo, "$ATOLL status");
     sh(repo, "$ATOLL --issue 1; $ATOLL clean; $ATOLL retry 2; $ATOLL --issue 2 --max-iterations 1 || [ $? = 3 ]");
-    let median = |script| {
-        let mut times: Vec<_> = (0..9).map(|_| sh(repo, script)).collect();
-        times.sort_by(f64::total_cmp);
-        times[4]
-    };
+    let median = |script| median((0..9).map(|_| sh(repo, script)).collect());
     let baseline = median("git status");
     println!(
         "git status takes {:.0} ms. Before a first run, which caches the history, status takes {:.0} ms.",
