@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::support::{
-    model::{Answer, Answer::*, Ask, DONE, INPUT_TOKENS, KEY, Model, OUTPUT_TOKENS, THOUGHT},
-    repo::Repo,
+    model::{Answer, Answer::*, Ask, DONE, INPUT_TOKENS, KEY, Model, OUTPUT_TOKENS, Plan, THOUGHT},
+    repo::{IMAGE, Repo},
 };
 
 /// Leaves a process behind that is in no process group or session of the runtime's.
@@ -28,6 +28,15 @@ fn project(issues: u64, agent: &str, provider: &str, model: &Model) -> Repo {
 
 fn without_model(repo: &Repo) {
     repo.write("atoll.toml", repo.read("atoll.toml").replace("model = \"scripted\"", ""));
+}
+
+fn subscribed(model: &Model) -> Repo {
+    let mut repo = project(1, "copilot", "copilot", model);
+    repo.write("atoll.toml", repo.read("atoll.toml").replace("api_key_env = \"MODEL_KEY\"", ""));
+    without_model(&repo);
+    repo.env = vec![("GH_ENTERPRISE_TOKEN".into(), KEY.into())];
+    repo.set("prices.premium_request = 0.04");
+    repo
 }
 
 /// One issue, done in one iteration.
@@ -126,17 +135,33 @@ fn copilot_with_a_subscription_pays_for_one_prompt_in_an_iteration() {
         2 => Tool("list_open_issues", json!({})),
         _ => Say(DONE),
     });
-    let mut repo = project(1, "copilot", "copilot", &model);
-    repo.write("atoll.toml", repo.read("atoll.toml").replace("api_key_env = \"MODEL_KEY\"", ""));
-    without_model(&repo);
-    repo.env = vec![("GH_ENTERPRISE_TOKEN".into(), KEY.into())];
-    repo.set("prices.premium_request = 0.04");
+    let repo = subscribed(&model);
     assert_eq!(repo.atoll(&["--list-models"]).expect(0).stdout, "scripted\nusual\n");
     repo.atoll(&[]).expect(0).says("4 requests (1.5 premium)").says("cost 0.06");
     let last = model.asked(1, 1, 3);
     assert!(last.body["model"] == "usual" && last.results[2].contains("Issue 1"));
     assert_eq!((last.path.as_str(), last.header("x-initiator")), ("/copilot/chat/completions", "agent"));
     assert!(last.results[0].contains("keys=0") && !last.header("copilot-integration-id").is_empty());
+}
+
+#[test]
+fn copilot_with_a_plan_that_bills_tokens_pays_for_no_prompt() {
+    let model = Model::on_plan(Plan::ByToken, simple);
+    subscribed(&model).atoll(&[]).expect(0).says("2 requests, 2000 tokens in").lacks("premium");
+}
+
+#[test]
+fn copilot_refuses_an_image_without_bash_before_it_spends_anything() {
+    let model = Model::start(simple);
+    let repo = project(1, "copilot", "openai", &model);
+    repo.write("Dockerfile", format!("FROM {IMAGE}\nRUN rm /bin/bash"));
+    repo.write(
+        "atoll.toml",
+        repo.read("atoll.toml").replace(&format!("image = \"{IMAGE}\""), "dockerfile = 'Dockerfile'"),
+    );
+    repo.commit("Add an image");
+    repo.atoll(&[]).expect(1).says("Copilot needs `bash` in the image");
+    assert_eq!((model.asks().len(), &repo.status(1)["iterations"]), (0, &json!(0)));
 }
 
 #[test]

@@ -1,6 +1,15 @@
 //! `atoll exec`, and what real projects need in a sandbox: setup, hosts, registries, services and any image.
 
-use std::{io::Write, process::Stdio};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    process::Stdio,
+};
+
+use nix::{
+    sys::signal::{Signal::SIGINT, kill},
+    unistd::Pid,
+};
 
 use crate::support::{
     gate::Gate,
@@ -126,6 +135,26 @@ fn setup_runs_once_and_again_only_when_what_it_used_changes() {
 }
 
 #[test]
+fn what_setup_puts_in_an_images_volume_is_in_every_sandbox() {
+    let repo = project("");
+    repo.write("atoll.toml", "sandbox.dockerfile = 'Dockerfile'\nsetup = 'echo installed >/cache/tool'");
+    repo.write("Dockerfile", format!("FROM {IMAGE}\nRUN mkdir -m 777 /cache\nVOLUME /cache"));
+    for _ in 0..2 {
+        assert_eq!(sh(&repo, "cat /cache/tool").expect(0).stdout, "installed\n");
+    }
+}
+
+#[test]
+fn ctrl_c_ends_a_command_that_leaves_its_input_unread() {
+    let repo = project("");
+    let mut exec = repo.atoll_command(&["exec", "--", "sh", "-c", "sleep 1; echo; sleep 600"]);
+    let mut exec = exec.stdin(File::open("/dev/zero").unwrap()).stdout(Stdio::piped()).spawn().unwrap();
+    exec.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    kill(Pid::from_raw(exec.id() as i32), SIGINT).unwrap();
+    assert_eq!((exec.wait().unwrap().code(), repo.containers().len()), (Some(130), 0));
+}
+
+#[test]
 fn each_sandbox_gets_a_fresh_postgresql_on_its_loopback() {
     let repo = project(
         r#"prepare = "psql -qc 'create table visits (n int)'"
@@ -144,6 +173,7 @@ fn each_sandbox_gets_a_fresh_postgresql_on_its_loopback() {
     assert_eq!(repo.containers(), [""; 0]);
     repo.set("services.db.command = ['sh', '-c', 'echo no password set >&2']");
     sh(&repo, "true").expect(2).says("the service db exited").says("no password set");
+    sh(repo.set("sandbox.runtime = 'runsc'"), "true").expect(2).says("[services] share the sandbox's loopback");
 }
 
 #[test]

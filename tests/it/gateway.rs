@@ -75,6 +75,14 @@ fn a_long_limit_ends_the_iteration_uncharged_and_one_of_days_ends_the_run() {
 }
 
 #[test]
+fn spent_credit_inside_a_stream_ends_the_run_and_costs_no_iteration() {
+    let model = Model::start(|_| Answer::Fail("insufficient_quota"));
+    let repo = project(1, "ask | grep Hello", &model);
+    repo.atoll(&[]).expect(1).says("has run out of credit");
+    assert_eq!((model.asks().len(), &repo.status(1)["iterations"]), (1, &json!(0)));
+}
+
+#[test]
 fn a_run_ends_when_its_tokens_are_spent() {
     let model = Model::start(|_| Answer::Say("Hello"));
     let repo = project(1, "while ask | grep Hello; do :; done; exit 1", &model);

@@ -79,6 +79,7 @@ fn a_service_answers_on_loopback(repo: &mut Repo) {
         env.WORD = 'costs $$5 $(HOME)'
         ready = 'curl -sf http://127.0.0.1:8000/word'"#
     ));
+    exec(repo, "getent hosts $(uname -n)").expect(0);
     assert_eq!(exec(repo, "curl -sf http://127.0.0.1:8000/word").expect(0).stdout, "costs $$5 $(HOME)\n");
     repo.set("services.web.command = ['sh', '-c', 'echo no such database >&2; exit 1']");
     exec(repo, "true").expect(2).says("the service web exited").says("no such database");

@@ -54,6 +54,15 @@ pub enum Answer {
     Cut(&'static str, bool),
     /// A 429, with `retry-after`.
     Limit(u64),
+    /// A 200 whose stream holds only an error with this code.
+    Fail(&'static str),
+}
+
+/// How a Copilot subscription is billed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Plan {
+    ByPrompt,
+    ByToken,
 }
 
 pub struct Model {
@@ -65,13 +74,17 @@ pub struct Model {
 impl Model {
     /// The script may block, to hold a reply back.
     pub fn start(script: impl Fn(&Ask) -> Answer + Send + Sync + 'static) -> Self {
+        Self::on_plan(Plan::ByPrompt, script)
+    }
+
+    pub fn on_plan(plan: Plan, script: impl Fn(&Ask) -> Answer + Send + Sync + 'static) -> Self {
         let server = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = server.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (url, asks) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<Vec<Ask>>>::default());
         let (script, own_url, log) = (Arc::new(script), url.clone(), asks.clone());
         let answer = async move |uri: Uri, headers: HeaderMap, body: Bytes| {
             let ask = Ask::read(uri.path(), headers, &body, &mut log.lock().unwrap());
-            tokio::task::spawn_blocking(move || route(&ask, &own_url, &*script)).await.unwrap()
+            tokio::task::spawn_blocking(move || route(&ask, account(&own_url, plan), &*script)).await.unwrap()
         };
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
         server.spawn(
@@ -178,13 +191,13 @@ enum Said {
     Code(&'static str),
 }
 
-fn route(ask: &Ask, url: &str, script: &dyn Fn(&Ask) -> Answer) -> Response {
+fn route(ask: &Ask, account: Value, script: &dyn Fn(&Ask) -> Answer) -> Response {
     let key = format!("{}{}", ask.header("authorization").trim_start_matches("Bearer "), ask.header("x-api-key"));
     if key != KEY {
         return reply(401, json!({ "error": { "message": format!("Incorrect API key provided: {key}") } }));
     }
     let events: fn(&Said, &str) -> Vec<Value> = match ask.path.as_str() {
-        "/copilot_internal/user" => return reply(200, account(url)),
+        "/copilot_internal/user" => return reply(200, account),
         "/v1/models" | "/copilot/models" => {
             return reply(200, json!({ "data": [offer("scripted", 3.0), offer("usual", 1.5)] }));
         }
@@ -198,6 +211,10 @@ fn route(ask: &Ask, url: &str, script: &dyn Fn(&Ask) -> Answer) -> Response {
         Answer::Limit(seconds) => {
             let refusal = reply(429, json!({ "error": { "message": "Slow down" } }));
             return ([("retry-after", seconds.to_string())], refusal).into_response();
+        }
+        Answer::Fail(code) => {
+            let error = json!({ "error": { "code": code } });
+            return ([("content-type", "text/event-stream")], format!("data: {error}\n\n")).into_response();
         }
         Answer::Say(text) | Answer::Cut(text, _) => Said::Text(text),
         Answer::Code(code) => Said::Code(code),
@@ -253,9 +270,10 @@ fn pieces(text: &str) -> impl Iterator<Item = &str> {
     text.split_inclusive(' ')
 }
 
-fn account(url: &str) -> Value {
+fn account(url: &str, plan: Plan) -> Value {
     json!({
         "login": "user", "copilot_plan": "individual", "access_type_sku": "monthly_subscriber", "chat_enabled": true,
+        "token_based_billing": plan == Plan::ByToken,
         "analytics_tracking_id": "tracking", "endpoints": { "api": format!("{url}/copilot"), "telemetry": format!("{url}/telemetry") },
     })
 }
