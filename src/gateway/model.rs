@@ -360,6 +360,9 @@ impl Gateway {
                         header::HeaderValue::from_static("oauth-2025-04-20"),
                     )
                 }));
+            } else if self.upstream.kind == ProviderKind::Copilot {
+                // The list depends on the client, so ask for the runtime's.
+                call.headers.insert("copilot-integration-id", "copilot-developer-cli".parse()?);
             }
             let reply = self.send(&call).await.map_err(|error| {
                 anyhow::anyhow!(self.explain("cannot be reached", &format!("{:#}", anyhow::Error::from(error))))

@@ -142,6 +142,7 @@ fn copilot_with_a_subscription_pays_for_one_prompt_in_an_iteration() {
     assert!(last.body["model"] == "usual" && last.results[2].contains("Issue 1"));
     assert_eq!((last.path.as_str(), last.header("x-initiator")), ("/copilot/chat/completions", "agent"));
     assert!(last.results[0].contains("keys=0") && !last.header("copilot-integration-id").is_empty());
+    assert_eq!(model.sent("/copilot/models", "copilot-integration-id")[0], last.header("copilot-integration-id"));
 }
 
 #[test]

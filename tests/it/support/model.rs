@@ -108,6 +108,11 @@ impl Model {
         self.asks.lock().unwrap().iter().filter(|ask| ask.body.is_object()).cloned().collect()
     }
 
+    /// What each request for `path` had in that header.
+    pub fn sent(&self, path: &str, header: &str) -> Vec<String> {
+        self.asks.lock().unwrap().iter().filter(|ask| ask.path == path).map(|ask| ask.header(header).into()).collect()
+    }
+
     #[track_caller]
     pub fn asked(&self, issue: u64, iteration: u64, step: usize) -> Ask {
         let found = self.asks().into_iter().rfind(|ask| ask.point() == (issue, iteration, step));
