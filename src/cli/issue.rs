@@ -65,9 +65,9 @@ pub async fn retry(project: &Project, number: Number, note: Option<String>) -> R
 }
 
 pub async fn approve(project: &Project, number: Number) -> Result<()> {
-    let mut approved = String::new();
+    let (read, mut approved) = (project.readable_change(number).await?, String::new());
     let request = |park: Option<&Park>| match park {
-        Some(Park::Protected { paths, fingerprint }) => {
+        Some(Park::Protected { paths, fingerprint }) if read.as_ref() == Some(fingerprint) => {
             approved = text::list(paths);
             Ok(Request::Approve { fingerprint: fingerprint.clone() })
         }

@@ -13,7 +13,6 @@ use crate::{
         mistake::mistake,
         record::{Park, Request},
         status::{Controls, Facts, Live},
-        text,
     },
     gateway::{model::Gateway, upstream::Upstream},
     git::{Store, handover::Handover},
@@ -46,6 +45,24 @@ impl Project {
         }
         Database::open(&self.repository.state_dir())?.ask(&planned.key, &request(facts.park(planned))?)?;
         Ok(live)
+    }
+
+    /// The fingerprint of the change that waits for approval, if a person can have read it on the issue's branch.
+    pub async fn readable_change(&self, number: Number) -> Result<Option<String>> {
+        let (facts, _) = self.facts().await?;
+        let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
+        let (Some(Park::Protected { fingerprint, .. }), Some(work)) = (facts.park(planned), &facts.record(number).work)
+        else {
+            return Ok(None);
+        };
+        let store = Store::open(&self.repository)?;
+        let handover = Handover::new(&self.repository, &store, number, &planned.key);
+        if handover.shows(work).await? {
+            return Ok(Some(fingerprint.clone()));
+        }
+        let stale = format!("{} did not show the change that waits for approval", number.branch());
+        handover.offer(work).await.context(stale.clone())?;
+        Err(mistake(stale, "read it again, then approve; if you have committed to it, `atoll retry` takes that in"))
     }
 
     /// Checks an issue's branch out at `path`.
@@ -121,9 +138,6 @@ impl Project {
                 .context("only the logs were cleaned")?;
             removed += backend.clean(true).await?;
         }
-        Ok(format!(
-            "Removed {removed} containers and images, and the logs of {}. Unlanded work is kept.",
-            text::count(landed.len(), "landed issue")
-        ))
+        Ok(format!("Containers and images removed: {removed}. Logs removed: {}. Unlanded work is kept.", landed.len()))
     }
 }

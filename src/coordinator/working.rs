@@ -270,7 +270,8 @@ impl Coordinator {
             if let Err(error) =
                 Handover::new(&cx.project().repository, &cx.supply.store, number, &key).offer(&work).await
             {
-                cx.events.warn(number, format!("its work is kept, but is not on {}: {error:#}", number.branch()));
+                cx.events
+                    .warn(number, format!("its latest work is kept, but is not on {}: {error:#}", number.branch()));
             }
         }
     }

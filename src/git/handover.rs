@@ -7,6 +7,7 @@ use crate::core::{
     commit::Commit,
     digest::fingerprint,
     issue::{Key, Number},
+    mistake::mistake,
     record::Work,
 };
 
@@ -36,15 +37,27 @@ impl<'a> Handover<'a> {
         self.repository.resolve_all([&self.name(), &self.mark]).await
     }
 
-    /// Puts the work on the branch, unless a person has the branch or has committed to it.
+    /// Whether the branch shows this work, and nothing more.
+    pub async fn shows(&self, work: &Work) -> Result<bool> {
+        Ok(self.positions().await?[0] == Some(work.head))
+    }
+
+    /// Puts the work on the branch. It fails if a person has the branch, or has committed to it, and lacks the work.
     pub async fn offer(&self, work: &Work) -> Result<()> {
         let [branch, mark] = self.positions().await?;
         ensure!(branch.is_none() || mark.is_some(), "the branch {} exists, and is not this issue's", self.branch);
-        if branch != Some(work.head) && (branch.is_none() || branch == mark) && self.is_free().await? {
-            self.store.export(self.repository, work.head, work.base).await?;
-            self.repository.set_refs(&[(&self.name(), Some(work.head)), (&self.mark, Some(work.head))]).await?;
+        if branch.is_some() && [branch, mark].contains(&Some(work.head)) {
+            return Ok(());
+        } else if branch.is_some() && branch != mark {
+            return Err(mistake(format!("you have committed to {}", self.branch), "`atoll retry` takes that in"));
+        } else if let Some(folder) = self.repository.worktree_of(&self.branch).await? {
+            return Err(mistake(
+                format!("{} is checked out at {}", self.branch, folder.display()),
+                "remove that worktree, or switch it to another branch",
+            ));
         }
-        Ok(())
+        self.store.export(self.repository, work.head, work.base).await?;
+        self.repository.set_refs(&[(&self.name(), Some(work.head)), (&self.mark, Some(work.head))]).await
     }
 
     async fn is_free(&self) -> Result<bool> {

@@ -97,6 +97,20 @@ fn a_change_to_a_protected_path_waits_for_approval_of_exactly_that_change() {
 }
 
 #[test]
+fn a_change_is_not_approved_from_a_branch_that_shows_an_older_one() {
+    let repo = Repo::new(1, r#"echo "exit 0 # version $ATOLL_ITERATION" >check.sh; finish"#);
+    repo.atoll(&[]).expect(3);
+    repo.atoll(&["worktree", "1", "../held"]).expect(0);
+    repo.atoll(&["retry", "1", "--note", "Once more"]).expect(0);
+    repo.atoll(&[]).expect(3).says("its latest work is kept, but is not on atoll/issue-1");
+    repo.atoll(&["approve", "1"]).expect(2).says("did not show the change").says("is checked out at");
+    repo.sh("git worktree remove ../held");
+    repo.atoll(&["approve", "1"]).expect(2).says("read it again");
+    assert_eq!(repo.sh("git show atoll/issue-1:check.sh"), "exit 0 # version 2");
+    repo.atoll(&["approve", "1"]).expect(0);
+}
+
+#[test]
 fn commits_that_would_be_unsafe_to_check_out_are_refused() {
     // The index would not take these, so the agent writes the commit itself and keeps git status from objecting.
     let agent = r#"
