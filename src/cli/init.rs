@@ -1,6 +1,6 @@
 //! `atoll init`: a short `atoll.toml` and a `prompt.md` that fit the project. It overwrites nothing.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use minijinja::{context, value::Serde};
 use toml::Value;
 
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     coordinator::{Project, exec},
     core::{
-        config::{self, AgentKind, Config, Mode, Verify},
+        config::{self, AgentKind, Config, Mode, ProviderKind, Verify},
         mistake::mistake,
         prompt,
         stack::{self, Language, Stack},
@@ -27,7 +27,8 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
     let mut project = super::project(settings.clone()).await?;
     project.repository.head().await?;
     let tracked = project.repository.git(["ls-files", "-z"]).text().await?;
-    let read = |file: &str| text::decode(&std::fs::read(project.path(file)).unwrap_or_default()).unwrap_or_default();
+    let root = project.repository.root.clone();
+    let read = |file: &str| text::decode(&std::fs::read(root.join(file)).unwrap_or_default()).unwrap_or_default();
     let stacks = stack::detect(&tracked.split('\0').collect::<Vec<_>>(), read);
     let mut languages: Vec<_> = stacks.iter().map(|stack| stack.language).collect();
     languages.dedup();
@@ -46,14 +47,13 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
         (Some(_), _) => {}
         (None, []) => project.config.sandbox.image = Some("buildpack-deps:stable".into()),
         (None, [only]) => project.config.sandbox.image = Some(only.image().into()),
-        (None, _) if project.path(DOCKERFILE).exists() => {
-            return Err(mistake(
-                format!("there is an {DOCKERFILE} that Atoll did not write just now"),
-                "remove it, or pass --image",
-            ));
-        }
         (None, _) => {
-            create(&project, DOCKERFILE, &render(include_str!("../../images/starter.Dockerfile"))?)?;
+            let starter = render(include_str!("../../images/starter.Dockerfile"))?;
+            create(&project, DOCKERFILE, &starter)?;
+            if read(DOCKERFILE) != starter {
+                let what = format!("there is an {DOCKERFILE} that Atoll did not write");
+                return Err(mistake(what, "remove it, or pass --image"));
+            }
             project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
         }
     }
@@ -66,14 +66,14 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
             }
         }
     }
-    let tried = try_setup(&mut project, yes).await;
+    // Where the cure is not an edit, the file stays unwritten, so that `init` can simply run again.
+    let fault = try_setup(&mut project, yes).await.context("atoll.toml was not written")?;
     create(&project, config::FILE, &settings_file(&project.config))?;
     super::exec::approve(&project)?;
-    tried.unwrap_or_else(|error| {
-        terminal::complain(
-            &error.context("`setup` was not tried; to try again, remove atoll.toml and rerun `atoll init`"),
-        )
-    });
+    if let Some(fault) = fault {
+        return Err(fault);
+    }
+    say(format!("The agent is {}.", Value::try_from(project.config.agent.kind)?.as_str().unwrap_or_default()));
     say(match (&project.config.verify, project.path(&project.scope.issues_file).exists()) {
         (None, _) => "No language was recognised. Set `verify` in atoll.toml to the command that runs your tests.",
         (_, true) => "Next: `atoll doctor`, then `atoll`.",
@@ -108,42 +108,44 @@ fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
         ("CLAUDE_CODE_OAUTH_TOKEN", AgentKind::Claude),
         ("OPENAI_API_KEY", AgentKind::Codex),
     ];
-    let has_key = keys.into_iter().find(|(name, _)| crate::env::variable(name).is_some() && config.provider.is_none());
-    config.agent.kind = agent.or(has_key.map(|(_, kind)| kind)).unwrap_or_default();
+    let fitting = match config.provider.as_ref().map(|provider| provider.kind) {
+        None => keys.into_iter().find(|(name, _)| crate::env::variable(name).is_some()).map(|(_, kind)| kind),
+        // Copilot speaks every API, but must be told the model.
+        Some(ProviderKind::Anthropic) if config.agent.model.is_none() => Some(AgentKind::Claude),
+        Some(ProviderKind::Openai | ProviderKind::Azure) if config.agent.model.is_none() => Some(AgentKind::Codex),
+        Some(_) => None,
+    };
+    config.agent.kind = agent.or(fitting).unwrap_or_default();
 }
 
-/// Runs `setup` in a sandbox, and offers to allow each host that it asks for.
-async fn try_setup(project: &mut Project, yes: bool) -> Result<()> {
-    let Some(setup) = project.config.setup.clone() else { return Ok(()) };
+/// Runs `setup` in a sandbox, and offers to allow each host that it asks for. Returns what the user must mend in
+/// the settings.
+async fn try_setup(project: &mut Project, yes: bool) -> Result<Option<anyhow::Error>> {
+    let Some(setup) = project.config.setup.clone() else { return Ok(None) };
     for _ in 0..SETUP_ROUNDS {
         say(format!("Trying `{setup}` in a sandbox."));
         let ran = exec::try_out(project, &setup, &Audience::on_stderr().events).await?;
-        let hosts = text::list(&ran.refused);
-        let is_granted = yes && crate::gateway::are_public(&ran.refused).await;
-        match ran.failure {
-            None => say("It works."),
-            Some(failure) if ran.refused.is_empty() => {
-                say(format!(
-                    "{}\nIt {failure}. Mend `setup` or `image` in atoll.toml.",
-                    text::tail(ran.output.trim_end(), 2000)
-                ));
-            }
-            Some(_)
-                if is_granted
-                    || terminal::confirm(&format!("It needs to reach {hosts}. Let every sandbox reach that?")) =>
-            {
-                say(format!("Allowed {hosts}."));
-                project.config.sandbox.allow_hosts.extend(ran.refused);
-                continue;
-            }
-            Some(_) => say(format!(
-                "{}\nOr remove atoll.toml and run `atoll init --yes`, which allows the public hosts that `setup` asks for.",
-                crate::gateway::advice(&ran.refused)
-            )),
+        let Some(failure) = ran.failure else {
+            say("It works.");
+            return Ok(None);
+        };
+        if ran.refused.is_empty() {
+            let what = format!("`setup` {failure}:\n{}", text::tail(&ran.output, 2000));
+            return Ok(Some(mistake(what, "mend `setup` or `image` in atoll.toml")));
         }
-        break;
+        let hosts = text::list(&ran.refused);
+        let need = format!("`setup` needs to reach {hosts}");
+        if !yes && !terminal::is_interactive() {
+            return Err(mistake(need, "pass --yes, which allows the public hosts that it asks for"));
+        }
+        let is_granted = yes && crate::gateway::are_public(&ran.refused).await;
+        if !is_granted && !terminal::confirm(&format!("{need}. Let every sandbox reach that?")) {
+            return Ok(Some(mistake(need, "add that to `allow_hosts` in atoll.toml, or mend `setup`")));
+        }
+        say(format!("Allowed {hosts}."));
+        project.config.sandbox.allow_hosts.extend(ran.refused);
     }
-    Ok(())
+    Ok(Some(mistake("`setup` keeps asking for more hosts", "complete `allow_hosts` in atoll.toml")))
 }
 
 fn settings_file(config: &Config) -> String {

@@ -68,8 +68,9 @@ impl Project {
     pub async fn open(folder: &Path) -> Result<Self> {
         let repository = Repository::discover(folder).await?;
         let toml = read(&repository.root.join(config::FILE), SETTINGS_LIMIT)?.unwrap_or_default();
-        let config = Config::parse(&toml)
-            .map_err(|error| mistake(format!("{}: {error}", config::FILE), "see docs/configuration.md"))?;
+        let config = Config::parse(&toml).map_err(|error| {
+            mistake(format!("{}: {error}", config::FILE), "the Configuration page of Atoll's manual has every key")
+        })?;
         Ok(Self::new(repository, config))
     }
 

@@ -94,7 +94,10 @@ impl Upstream {
                 )
             }
             // A key for the provider itself is never sent to another server unless `api_key_env` says so.
-            ProviderKind::Openai | ProviderKind::Anthropic if own.is_some() && !is_official(&base) => None,
+            ProviderKind::Openai | ProviderKind::Anthropic if own.is_some() && !is_official(&base) => {
+                key_source = "set `api_key_env` there if the server needs a key: none was sent".into();
+                None
+            }
             _ => Some(secret_from(&key_source, "the model")?),
         };
         Ok(Some(Self { kind: provider.kind, wire_api: provider.wire_api, base, key, key_source }))

@@ -101,6 +101,9 @@ fn doctor_and_the_list_of_models_try_the_key_and_spend_nothing() {
     repo.atoll(&["doctor"]).expect(1).says("FAIL  model").says("401").says("MODEL_KEY").lacks("dummy-wrong-key");
     repo.env.clear();
     repo.atoll(&[]).expect(2).says("MODEL_KEY is not set");
+    repo.write("atoll.toml", repo.read("atoll.toml").replace("api_key_env = \"MODEL_KEY\"", ""));
+    repo.env.push(("OPENAI_API_KEY".into(), KEY.into()));
+    repo.atoll(&["doctor"]).expect(1).says("none was sent");
     assert!(model.asks().is_empty());
 }
 

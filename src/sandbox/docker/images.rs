@@ -65,7 +65,7 @@ impl Daemon {
         let options = CreateImageOptions { from_image: Some(name.into()), tag, ..Default::default() };
         let pull = self.docker.create_image(Some(options), None, login(name).map(|(_, login)| login));
         if let Err(error) = pull.try_for_each(async |_| Ok(())).await {
-            let hint = "mend `image` in atoll.toml, or `docker login` if the image is private";
+            let hint = "mend the name in atoll.toml or the flag, or `docker login` if the image is private";
             return Err(mistake(format!("the image {name} is not here, and cannot be pulled: {error}"), hint));
         }
         Ok(self.docker.inspect_image(name, None::<InspectImageOptions>).await?)

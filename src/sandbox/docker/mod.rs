@@ -73,7 +73,7 @@ impl Daemon {
         let (docker, info) = reach.await.map_err(|error| {
             anyhow!(
                 "cannot reach Docker: {error:#}\nhint: start Docker Desktop or `sudo systemctl start docker`, and see \
-                 that `docker info` works for this user. Atoll never runs an agent outside a container"
+                 that `docker info` works for this user and DOCKER_HOST. Atoll never runs an agent outside a container"
             )
         })?;
         let machine =

@@ -31,7 +31,7 @@ impl Daemon {
             host_config: Some(HostConfig { network_mode: beside.clone(), pid_mode: beside, ..host }),
             ..body
         };
-        let running = self.create(body).await?;
+        let running = self.create(body).await.with_context(|| format!("[services.{name}]"))?;
         let mut output = running.launch().await.with_context(|| format!("the service {name} does not start"))?;
         // Reading is what keeps its last words, and what tells that it has ended.
         let mut ended = tokio::spawn(async move { tokio::io::copy(&mut output, &mut tokio::io::sink()).await });
