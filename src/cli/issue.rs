@@ -67,8 +67,8 @@ pub async fn retry(project: &Project, number: Number, note: Option<String>) -> R
 pub async fn approve(project: &Project, number: Number) -> Result<()> {
     let (read, mut approved) = (project.readable_change(number).await?, String::new());
     let request = |park: Option<&Park>| match park {
-        Some(Park::Protected { paths, fingerprint }) if read.as_ref() == Some(fingerprint) => {
-            approved = text::list(paths);
+        Some(Park::Protected { paths, objections, fingerprint }) if read.as_ref() == Some(fingerprint) => {
+            approved = text::list(paths.iter().chain(objections.iter().flat_map(|objection| &objection.paths)));
             Ok(Request::Approve { fingerprint: fingerprint.clone() })
         }
         _ => Err(mistake(format!("{number} is not waiting for approval"), format!("see `atoll status {}`", number.0))),

@@ -47,9 +47,11 @@ pub fn main() -> ExitCode {
             report(panic);
             std::process::exit(101)
         }));
-        // This runs in every sandbox, so it does without the parser and without threads.
-        return finish(tokio::runtime::Builder::new_current_thread(), async {
-            crate::worker::run().await.map(|()| Exit::DONE)
+        // This runs in every sandbox, so it does without the parser and without a pool of threads.
+        crate::worker::signals::reap_orphans_beside(|| {
+            finish(tokio::runtime::Builder::new_current_thread(), async {
+                crate::worker::run().await.map(|()| Exit::DONE)
+            })
         });
     }
     #[cfg(target_os = "linux")]

@@ -5,22 +5,20 @@ use std::sync::Arc;
 use anyhow::Result;
 use git2::Oid;
 
-use super::Context;
+use super::{
+    Context,
+    inspection::{self, Findings, Landing},
+};
 use crate::{
     core::{
         commit::Commit,
-        digest::fingerprint,
         issue::{Issue, Number},
         message,
-        protect::Protected,
+        objection::ObjectionKind,
         queue::Built,
         record::{Park, Setback},
-        text,
     },
-    git::{
-        Objects, Squash,
-        trees::{Change, Entry, SUBMODULE},
-    },
+    git::{Objects, Squash},
 };
 
 #[derive(Clone)]
@@ -28,8 +26,9 @@ pub struct Submission {
     pub issue: Issue,
     pub squash: Squash,
     pub approved: Option<String>,
-    /// The agent was told of conflict markers and stands by them, so a person decides.
-    pub means_markers: bool,
+    /// The fingerprint of what its agent was last told to take out.
+    pub objected_to: Option<String>,
+    pub earlier_bases: Vec<Commit>,
     /// The head of its open pull request, which the candidate must follow.
     pub proposed: Option<Commit>,
 }
@@ -62,13 +61,8 @@ pub async fn build(cx: Arc<Context>, base: Commit, tip: Commit, submissions: Vec
     let (mut candidate, mut last) = (Candidate::default(), None);
     for submission in submissions {
         let (number, proposed) = (submission.issue.number, submission.proposed);
-        let (onto, shared) = (last.map_or(base, |(commit, _)| commit), cx.clone());
-        let finding = match cx
-            .supply
-            .store
-            .with(move |objects| look_over(objects, &shared.protected, &submission, onto, tip))
-            .await
-        {
+        let onto = last.map_or(base, |(commit, _)| commit);
+        let finding = match look_over(&cx, submission, onto, tip).await {
             Err(error) if !cx.is_disk_full(&error) => {
                 Finding::Faulty(Fault::Park(Park::Broken { cause: format!("its work cannot be merged: {error:#}") }))
             }
@@ -129,63 +123,58 @@ async fn write(cx: &Context, tree: Oid, parents: Vec<Commit>, message: String) -
     store.with(move |objects| objects.commit(tree, &parents, &message)).await
 }
 
-fn look_over(
-    objects: &Objects,
-    protected: &Protected,
-    submission: &Submission,
-    onto: Commit,
-    tip: Commit,
-) -> Result<Finding> {
+async fn look_over(cx: &Context, submission: Submission, onto: Commit, tip: Commit) -> Result<Finding> {
+    let store = &cx.supply.store;
+    let squash = submission.squash.clone();
+    let (onto_tree, tree) = match store.with(move |objects| merge(objects, &squash, onto, tip)).await? {
+        Ok(trees) => trees,
+        Err(finding) => return Ok(finding),
+    };
+    let base = submission.squash.work.base;
+    let landing = Landing { onto: onto_tree, tree, base, earlier_bases: submission.earlier_bases.clone() };
+    let findings = inspection::inspect(&cx.project().repository, store, cx.protected.clone(), landing).await?;
+    if let Some(fault) = judge(findings, &submission) {
+        return Ok(Finding::Faulty(fault));
+    }
     let Submission { issue, squash, .. } = submission;
+    store
+        .with(move |objects| {
+            let message = message::for_issue(&issue, &objects.steps(&squash.work)?);
+            Ok(Finding::Fit { tree: objects.with_notes(tree, &squash)?, message })
+        })
+        .await
+}
+
+/// The tree of `onto` and the merged one, or else why there is nothing to look at.
+fn merge(objects: &Objects, squash: &Squash, onto: Commit, tip: Commit) -> Result<Result<(Oid, Oid), Finding>> {
     let (merged, onto_tree, tip_tree) = (objects.merge(squash, onto)?, objects.tree_of(onto)?, objects.tree_of(tip)?);
     if !merged.unmerged.is_empty() {
         let mut paths: Vec<_> = merged.unmerged.into_iter().map(|side| side.path).collect();
         paths.dedup();
         let is_ahead = |path: &String| objects.entry(onto_tree, path).ok() != objects.entry(tip_tree, path).ok();
         let undecided = onto != tip && (paths.iter().any(is_ahead) || objects.merge(squash, tip)?.unmerged.is_empty());
-        return Ok(if undecided {
-            Finding::Undecided
-        } else {
-            Finding::Faulty(Fault::Return(Setback::Conflict { paths }))
-        });
+        let conflict = Finding::Faulty(Fault::Return(Setback::Conflict { paths }));
+        return Ok(Err(if undecided { Finding::Undecided } else { conflict }));
     }
-    let changes = objects.tree_changes(Some(onto_tree), merged.tree)?;
-    if changes.is_empty() {
+    if merged.tree == onto_tree {
         let undecided = objects.merge(squash, tip)?.tree != tip_tree;
-        return Ok(if undecided { Finding::Undecided } else { Finding::Faulty(Fault::Park(Park::NoChange)) });
+        return Ok(Err(if undecided { Finding::Undecided } else { Finding::Faulty(Fault::Park(Park::NoChange)) }));
     }
-    let (mut marked, mut held) = (Vec::new(), Vec::new());
-    for change in &changes {
-        let (old, new) = (objects.content(change.old)?, objects.content(change.new)?);
-        let adds_markers = text::conflict_markers(&new) > text::conflict_markers(&old);
-        if adds_markers && !submission.means_markers {
-            marked.push(change.name().into_owned());
-        } else if adds_markers || is_protected(protected, change, &old, &new) {
-            held.push(change);
-        }
-    }
-    let fingerprint = fingerprint(held.iter().map(|change| format!("{} {:?}", change.name(), change.new)));
-    Ok(if !marked.is_empty() {
-        Finding::Faulty(Fault::Return(Setback::Markers { paths: marked }))
-    } else if !held.is_empty() && submission.approved.as_ref() != Some(&fingerprint) {
-        Finding::Faulty(Fault::Park(Park::Protected {
-            paths: held.iter().map(|change| change.name().into()).collect(),
-            fingerprint,
-        }))
-    } else {
-        Finding::Fit {
-            tree: objects.with_notes(merged.tree, squash)?,
-            message: message::for_issue(issue, &objects.steps(&squash.work)?),
-        }
-    })
+    Ok(Ok((onto_tree, merged.tree)))
 }
 
-fn is_protected(protected: &Protected, change: &Change, old: &[u8], new: &[u8]) -> bool {
-    let (path, mut sides) = (change.name(), [change.old, change.new].into_iter().flatten());
-    let is_package = path.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case("package.json"));
-    let is_link = sides.clone().any(Entry::is_link);
-    protected.covers(&path, is_link)
-        // No sandbox can have checked a submodule's commit that the user lacks.
-        || sides.any(|side| side.mode == SUBMODULE)
-        || is_package && (is_link || protected.covers_package(old, new))
+/// An objection goes to the agent first. What it leaves exactly as it was, it stands by, and then a person decides.
+fn judge(findings: Findings, submission: &Submission) -> Option<Fault> {
+    let Findings { objections, objected_to, protected, fingerprint } = findings;
+    let unfiltered = objections.iter().find(|objection| objection.kind == ObjectionKind::Unfiltered).cloned();
+    let is_approved = submission.approved.as_ref() == Some(&fingerprint) && unfiltered.is_none();
+    if is_approved || objections.is_empty() && protected.is_empty() {
+        None
+    } else if !objections.is_empty() && submission.objected_to.as_ref() != Some(&objected_to) {
+        Some(Fault::Return(Setback::Objections { objections, fingerprint: objected_to }))
+    } else if let Some(objection) = unfiltered {
+        Some(Fault::Park(Park::Unfiltered { objection }))
+    } else {
+        Some(Fault::Park(Park::Protected { paths: protected, objections, fingerprint }))
+    }
 }

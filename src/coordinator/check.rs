@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, pool::Spare, sandbox::Ran};
-use crate::core::{commit::Commit, record::Work};
+use super::{Context, checkout::Placement, pool::Spare, sandbox::Ran};
+use crate::core::record::Work;
 
 /// A check that takes its sandbox down this often in a row has failed.
 const LOSSES: u32 = 5;
@@ -18,29 +18,29 @@ pub struct Checked {
 }
 
 /// With a `second_chance`, a failure counts only if it happens twice.
-pub fn check(cx: Arc<Context>, commit: Commit, second_chance: bool) -> impl Future<Output = Result<Checked>> {
+pub fn check(cx: Arc<Context>, work: Work, second_chance: bool) -> impl Future<Output = Result<Checked>> {
     // Taken now, so that the pool knows at once that it is gone.
     let sandbox = cx.supply.config().check().map(|_| cx.verifiers.take());
     async move {
-        let ran = once(&cx, commit, sandbox).await?;
+        let ran = once(&cx, &work, sandbox).await?;
         if ran.failure.is_none() || !second_chance {
             return Ok(Checked { ran, flake: None });
         }
-        let again = once(&cx, commit, None).await?;
+        let again = once(&cx, &work, None).await?;
         Ok(Checked { flake: again.failure.is_none().then_some(ran), ran: again })
     }
 }
 
-async fn once(cx: &Context, commit: Commit, mut first: Option<Spare>) -> Result<Ran> {
+async fn once(cx: &Context, work: &Work, mut first: Option<Spare>) -> Result<Ran> {
     let (config, never) = (cx.supply.config(), CancellationToken::new());
     let Some(command) = config.check() else { return Ok(Ran::default()) };
     let mut losses = 0;
     loop {
-        let mut sandbox = first.take().unwrap_or_else(|| cx.verifiers.take()).await?;
+        let sandbox = first.take().unwrap_or_else(|| cx.verifiers.take()).await?;
         let attempt = async {
-            match cx.supply.furnish(&mut sandbox, &Work::at(commit), "atoll/check", &never).await? {
-                Some(failed) => Ok(failed),
-                None => sandbox.shell(command, config, &never).await,
+            match cx.supply.furnish(sandbox, &Placement::new(work, "atoll/check"), &never).await? {
+                (_, Some(failed)) => Ok(failed),
+                (mut sandbox, None) => sandbox.shell(command, config, &never).await,
             }
         };
         match attempt.await {

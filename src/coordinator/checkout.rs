@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, HashSet},
     io::Seek,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,15 +13,15 @@ use serde::{Deserialize, Serialize};
 
 use super::sandbox::Sandbox;
 use crate::{
-    core::{commit::Commit, digest, lfs, record::Work},
+    core::{checkpoint::Saved, commit::Commit, digest, lfs, record::Work, setup::Inputs},
     git::{
-        Git, Objects, Repository, Store,
+        Git, Objects, Repository, Store, Tags, Wanted,
         trees::{Change, SUBMODULE},
     },
-    link::{Checkout, Order},
+    link::{Checkout, CheckoutFiles, Order},
 };
 
-/// How many commits of history a sandbox gets.
+/// How many commits of history a sandbox gets with their files.
 const HISTORY: usize = 50;
 const LARGE_FILES_LIMIT: u64 = 4 << 30;
 
@@ -43,7 +44,7 @@ pub struct Held {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SetupRun {
     pub commit: Commit,
-    pub copied: Vec<String>,
+    pub inputs: Inputs,
 }
 
 impl Contents {
@@ -52,59 +53,113 @@ impl Contents {
     }
 }
 
-/// Returns how many files it had to write or remove.
-pub async fn check_out(
-    sandbox: &mut Sandbox,
-    repository: &Repository,
-    store: &Store,
-    work: &Work,
-    branch: &str,
-) -> Result<usize> {
-    // A partial clone lacks the files of older commits.
-    let depth = if repository.is_partial() { 1 } else { HISTORY };
-    let mut pending = vec![(String::new(), store.clone(), work.clone(), depth)];
-    let mut files = 0;
-    while let Some((folder, store, work, depth)) = pending.pop() {
+/// What is to be checked out.
+#[derive(Clone)]
+pub struct Placement {
+    /// The target's names go at its base.
+    pub work: Work,
+    pub branch: String,
+    pub saved: Vec<Saved>,
+    /// The worktree holds an agent's edits, and only the git directory is to be filled.
+    pub keeps_files: bool,
+}
+
+impl Placement {
+    pub fn new(work: &Work, branch: &str) -> Self {
+        Self { work: work.clone(), branch: branch.to_owned(), saved: Vec::new(), keeps_files: false }
+    }
+}
+
+/// The user's repository, as every sandbox of a run gets it.
+pub struct Source {
+    pub repository: Repository,
+    pub store: Store,
+    pub tags: Arc<Tags>,
+    /// The full ref names that the target goes by.
+    pub target_names: Vec<String>,
+    pub excludes: String,
+}
+
+/// The repository itself, or a submodule.
+struct Part {
+    folder: String,
+    store: Store,
+    placement: Placement,
+}
+
+impl Source {
+    /// Returns how many files it had to write or remove.
+    pub async fn check_out(&self, sandbox: &mut Sandbox, placement: &Placement) -> Result<usize> {
+        let mut pending = vec![Part { folder: String::new(), store: self.store.clone(), placement: placement.clone() }];
+        let mut files = 0;
+        while let Some(part) = pending.pop() {
+            let changes = self.send(sandbox, &part).await?;
+            files += changes.len();
+            for change in changes {
+                let Some(link) = change.new.filter(|new| new.mode == SUBMODULE) else { continue };
+                let folder = format!("{}{}/", part.folder, change.name());
+                if let Some(store) = submodule(&self.repository, &folder, Commit(link.id)).await {
+                    let placement = Placement::new(&Work::at(Commit(link.id)), &placement.branch);
+                    pending.push(Part { folder, store, placement });
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// Returns the files that differ from what the sandbox had.
+    async fn send(&self, sandbox: &mut Sandbox, part: &Part) -> Result<Vec<Change>> {
+        let Part { folder, store, placement } = part;
+        let is_top = folder.is_empty();
         let held = sandbox.contents.repositories.entry(folder.clone()).or_default().clone();
-        let from = held.head;
-        let wants_large_files = folder.is_empty() && repository.git_dir.join("lfs/objects").exists();
-        let (wanted, unmerged) = (work.clone(), work.unmerged);
-        let (parcel, changes, large_files) = store
+        let files = match held.head {
+            _ if placement.keeps_files => CheckoutFiles::Edited,
+            Some(commit) => CheckoutFiles::Commit(commit),
+            None => CheckoutFiles::Nothing,
+        };
+        // A partial clone lacks the files of older commits.
+        let depth = if is_top && !self.repository.is_partial() { HISTORY } else { 1 };
+        let tags = if is_top { self.tags.clone() } else { Arc::default() };
+        let has_large_files = is_top && self.repository.git_dir.join("lfs/objects").exists();
+        let Placement { work, saved, .. } = placement.clone();
+        let (parcel, changes, large) = store
             .with(move |objects| {
-                let changes =
-                    objects.changes(held.head, wanted.head).or_else(|_| objects.changes(None, wanted.head))?;
-                let large_files = if wants_large_files { large_files(objects, &changes)? } else { Vec::new() };
-                Ok((objects.parcel(&wanted, &held.commits, depth)?, changes, large_files))
+                let changes = objects.changes(held.head, work.head).or_else(|_| objects.changes(None, work.head))?;
+                let mut large = Vec::new();
+                if has_large_files {
+                    large = large_files(objects, &changes)?;
+                    large.extend(saved_large_files(objects, work.head, &saved)?);
+                }
+                let tips: Vec<_> =
+                    [work.head, work.base].into_iter().chain(saved.iter().map(|one| one.commit)).collect();
+                let wanted = Wanted { tips: &tips, unmerged: &work.unmerged, depth, tags: &tags };
+                Ok((objects.parcel(&wanted, &held.commits)?, changes, large))
             })
             .await?;
-        if !large_files.is_empty() {
-            let archive = tokio::task::block_in_place(|| archive(&repository.git_dir, &large_files))?;
+        if !large.is_empty() {
+            let archive = tokio::task::block_in_place(|| archive(&self.repository.git_dir, &large))?;
             sandbox.order(Order::AddLargeFiles, Some(archive)).await?;
         }
+
+        let complete = parcel.history.complete.clone();
+        let target_names = if is_top { &self.target_names[..] } else { &[] };
         let order = Checkout {
             folder: folder.clone(),
-            from,
-            commit: work.head,
-            branch: branch.into(),
-            shallow: parcel.shallow,
-            unmerged,
+            files,
+            commit: placement.work.head,
+            branch: placement.branch.clone(),
+            refs: target_names.iter().map(|name| (name.clone(), placement.work.base)).collect(),
+            saved: placement.saved.clone(),
+            history: parcel.history,
+            unmerged: placement.work.unmerged.clone(),
+            excludes: self.excludes.clone(),
         };
         sandbox.order(Order::Checkout(order), Some(store.pack(&parcel.objects).await?)).await?;
         let held = sandbox.contents.repositories.entry(folder.clone()).or_default();
-        held.head = Some(work.head);
-        held.commits.extend(parcel.commits);
-        files += changes.len();
-        for change in changes {
-            let Some(link) = change.new.filter(|new| new.mode == SUBMODULE) else { continue };
-            let path = format!("{folder}{}/", change.name());
-            pending.extend(
-                submodule(repository, &path, Commit(link.id))
-                    .await
-                    .map(|store| (path, store, Work::at(Commit(link.id)), 1)),
-            );
-        }
+        held.head = Some(placement.work.head);
+        held.commits.extend(complete);
+        Ok(changes)
     }
-    Ok(files)
 }
 
 /// A submodule's objects, if the user has checked it out and has the commit. Otherwise it stays empty, as theirs is.
@@ -126,6 +181,15 @@ pub fn large_files(objects: &Objects, changes: &[Change]) -> Result<Vec<PathBuf>
         if objects.size(new)? <= lfs::POINTER_LIMIT as u64 {
             found.extend(lfs::object_path(&objects.content(Some(new))?));
         }
+    }
+    Ok(found)
+}
+
+/// The same for what an agent saved beside its branch, which stands at `head`.
+pub fn saved_large_files(objects: &Objects, head: Commit, saved: &[Saved]) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for one in saved {
+        found.extend(large_files(objects, &objects.changes(Some(head), one.commit)?)?);
     }
     Ok(found)
 }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Events, Project,
+    checkout::Placement,
     sandbox::{Ran, Sandbox},
     supply::{self, Supply},
     watch::{self, Breach, Watch},
@@ -75,13 +76,17 @@ pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &Cancel
                 repository.commit_current_files(&supply.store.objects_dir()).await
             }
         };
-        let (mut sandbox, commit) = tokio::try_join!(supply.fresh(None), files)?;
-        if let Some(Ran { failure, output, .. }) =
-            supply.furnish(&mut sandbox, &Work::at(commit), "atoll/exec", stop).await?
-        {
-            bail!("the command {}\n{output}", failure.unwrap_or_default());
+        let (sandbox, head) = tokio::try_join!(supply.fresh(None), files)?;
+        let target = match project.target().await {
+            Ok(name) => repository.branch(&name).await?,
+            Err(_detached) => None,
+        };
+        let base = supply.store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
+        let work = Work { head, ..Work::at(base.unwrap_or(committed)) };
+        match supply.furnish(sandbox, &Placement::new(&work, "atoll/exec"), stop).await? {
+            (sandbox, None) => Ok(sandbox),
+            (_, Some(Ran { failure, output, .. })) => bail!("the command {}\n{output}", failure.unwrap_or_default()),
         }
-        Ok(sandbox)
     };
     let status = match stop.run_until_cancelled(furnished).await {
         Some(Ok(sandbox)) => run(sandbox, project, exec, events, stop).await,
@@ -101,7 +106,7 @@ pub async fn try_out(project: &Project, command: &str, events: &Events) -> Resul
     let attempt = async {
         let supply = supply(&bare, &backend, head, events).await?;
         let mut sandbox = supply.fresh(None).await?;
-        supply.check_out(&mut sandbox, &Work::at(head), "atoll/exec").await?;
+        supply.check_out(&mut sandbox, &Placement::new(&Work::at(head), "atoll/exec")).await?;
         sandbox.shell(command, &bare.config, &CancellationToken::new()).await
     };
     let ran = attempt.await;

@@ -19,6 +19,7 @@ use crate::{
         commit::Commit,
         config::Mode,
         event::{Verdict, What},
+        excerpt,
         issue::{Key, Number},
         progress,
         queue::{Action, Id},
@@ -27,6 +28,7 @@ use crate::{
         text,
     },
     git::handover::Handover,
+    store::check_outputs,
 };
 
 /// Old objects are collected after this many landings.
@@ -35,7 +37,7 @@ const HOUSEKEEPING: usize = 200;
 /// A check that is running, or one that failed and that the queue has yet to act on.
 pub struct Check {
     pub issues: Vec<Number>,
-    commit: Commit,
+    work: Work,
     lane: usize,
     began: Instant,
     task: AbortHandle,
@@ -84,7 +86,9 @@ impl Coordinator {
                     Ok(())
                 })
             }
-            Action::Check { id, commit, issues } => self.start_check(id, commit, issues),
+            Action::Check { id, base, commit, issues } => {
+                self.start_check(id, Work { head: commit, ..Work::at(base) }, issues)
+            }
             Action::Cancel(id) => self.cancel_check(id),
             Action::Land { from, to, issues } => self.send_errand(Errand::Land { from, to, issues })?,
             Action::Blame { id, issue } => self.blame(id, issue)?,
@@ -100,12 +104,16 @@ impl Coordinator {
 
     fn submission(&self, number: Number) -> Result<Submission> {
         let record = self.facts.record(number);
-        let stands_by_markers = matches!(record.setback, Some(Setback::Markers { .. })) && record.idle > 0;
+        let objected_to = match &record.setback {
+            Some(Setback::Objections { fingerprint, .. }) => Some(fingerprint.clone()),
+            _ => None,
+        };
         Ok(Submission {
             issue: self.planned(number)?.issue.clone(),
             squash: self.squash_of(number),
             approved: record.approved.clone(),
-            means_markers: stands_by_markers,
+            objected_to,
+            earlier_bases: record.earlier_bases.clone(),
             proposed: record.proposal.as_ref().map(|proposal| proposal.commit),
         })
     }
@@ -140,17 +148,17 @@ impl Coordinator {
         Ok(())
     }
 
-    fn start_check(&mut self, id: Id, commit: Commit, issues: Vec<Number>) {
+    fn start_check(&mut self, id: Id, work: Work, issues: Vec<Number>) {
         // A red target ends the run, and a suite that has flaked once will do so again.
         let second_chance = issues.is_empty() || !self.tally.flaky.is_empty();
         let lane = free_lane(self.checks.values().filter(|check| check.is_running()).map(|check| check.lane));
-        self.cx.events.emit(None, What::CheckStarted { commit, issues: issues.clone(), lane });
-        let check = check::check(self.cx.clone(), commit, second_chance);
+        self.cx.events.emit(None, What::CheckStarted { commit: work.head, issues: issues.clone(), lane });
+        let check = check::check(self.cx.clone(), work.clone(), second_chance);
         let task = self.chores.spawn(reporting(check, move |c, checked| {
             c.checked(id, checked);
             Ok(())
         }));
-        self.checks.insert(id, Check { issues, commit, lane, began: Instant::now(), task, failure: None });
+        self.checks.insert(id, Check { issues, work, lane, began: Instant::now(), task, failure: None });
     }
 
     fn checked(&mut self, id: Id, Checked { ran, flake }: Checked) {
@@ -167,12 +175,12 @@ impl Coordinator {
         }
     }
 
-    fn end_check(&mut self, Check { issues, commit, lane, began, .. }: &Check, verdict: Verdict) {
+    fn end_check(&mut self, Check { issues, work, lane, began, .. }: &Check, verdict: Verdict) {
         let seconds = began.elapsed().as_secs_f64();
         self.tally.time.checks += seconds;
         self.cx
             .events
-            .emit(None, What::CheckEnded { commit: *commit, issues: issues.clone(), lane: *lane, verdict, seconds });
+            .emit(None, What::CheckEnded { commit: work.head, issues: issues.clone(), lane: *lane, verdict, seconds });
     }
 
     fn cancel_check(&mut self, id: Id) {
@@ -187,7 +195,8 @@ impl Coordinator {
     }
 
     fn blame(&mut self, id: Id, number: Number) -> Result<()> {
-        let Some(Check { commit, failure: Some(ran), .. }) = self.checks.remove(&id) else { return Ok(()) };
+        let Some(Check { work, failure: Some(ran), .. }) = self.checks.remove(&id) else { return Ok(()) };
+        check_outputs::save(&self.cx.project().repository.state_dir(), &self.planned(number)?.key, &ran.whole_output)?;
         self.dequeue(number);
         self.send_back(
             number,
@@ -195,7 +204,7 @@ impl Coordinator {
         )?;
         // The repair does not wait for this. It only finds out whether the suite is flaky.
         if self.tally.wants_second_opinion() {
-            self.chores.spawn(reporting(check::check(self.cx.clone(), commit, false), move |c, again| {
+            self.chores.spawn(reporting(check::check(self.cx.clone(), work, false), move |c, again| {
                 if again.ran.failure.is_none() {
                     c.flaked(&ran);
                 }
@@ -214,13 +223,13 @@ impl Coordinator {
     }
 
     fn tip_is_red(&mut self, id: Id) {
-        let Some(Check { commit, failure: Some(ran), .. }) = self.checks.remove(&id) else { return };
+        let Some(Check { work, failure: Some(ran), .. }) = self.checks.remove(&id) else { return };
         let what = format!(
             "{} is already red: on {}, the check {}\n{}",
             self.facts.target,
-            commit.short(),
+            work.head.short(),
             ran.failure.unwrap_or_default(),
-            text::tail(ran.output.trim_end(), 3000)
+            excerpt::of(&ran.output, 3000).trim_end()
         );
         if !self.cx.project().named.is_empty() {
             self.cx.events.warn(
@@ -337,7 +346,13 @@ impl Coordinator {
         let (cx, key) = (self.cx.clone(), key.clone());
         let tidy = async move {
             Handover::new(&cx.project().repository, &cx.supply.store, record.number, &key).retire().await?;
-            cx.supply.store.with(move |objects| objects.keep(&key, None).map(|()| key)).await
+            check_outputs::remove(&cx.project().repository.state_dir(), &key)?;
+            let release = move |objects: &crate::git::Objects| {
+                objects.keep(&key, None)?;
+                objects.keep_saved(&key, &[])?;
+                Ok(key)
+            };
+            cx.supply.store.with(release).await
         };
         self.duty(tidy, |c, key| {
             c.update(&key, |record| record.landed.iter_mut().for_each(|landed| landed.loose_ends = false))
@@ -352,14 +367,17 @@ impl Coordinator {
         let unstarted = self.schedule.unstarted();
         let has_more = unstarted > 0 || self.lifetime == Lifetime::Forever;
         let chore = async move {
-            if has_more {
-                cx.supply.refresh(tip, unstarted).await;
-            }
+            let is_rebuilt = has_more && cx.supply.refresh(tip, unstarted).await;
             if collect {
                 _ = cx.supply.store.collect_garbage(false).await;
             }
-            Ok(())
+            Ok(is_rebuilt)
         };
-        self.chores.spawn(reporting(chore, |_, ()| Ok(())));
+        self.chores.spawn(reporting(chore, |c, is_rebuilt| {
+            if is_rebuilt {
+                c.queue.doubt_tip();
+            }
+            Ok(())
+        }));
     }
 }

@@ -10,6 +10,7 @@ mod checkout;
 mod courier;
 mod events;
 pub mod exec;
+mod inspection;
 mod merging;
 mod people;
 mod pool;
@@ -73,7 +74,7 @@ struct Context {
     workers: Pool,
     verifiers: Pool,
     gateway: Option<Arc<Gateway>>,
-    protected: Protected,
+    protected: Arc<Protected>,
     outside: courier::Outside,
     /// The target branch's own name.
     target: String,

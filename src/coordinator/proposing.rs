@@ -255,7 +255,7 @@ async fn roll(
         let squash = Squash { work: Work::at(tip), log_path, entry: Some(entry) };
         let tree = store.with(move |objects| objects.with_notes(objects.tree_of(tip)?, &squash)).await?;
         let commit = candidate::commit(&cx, tree, theirs, tip, "Add the notes of merged issues\n".into()).await?;
-        match check::check(cx.clone(), commit, false).await?.ran.failure {
+        match check::check(cx.clone(), Work { head: commit, ..Work::at(tip) }, false).await?.ran.failure {
             Some(failure) => cx
                 .events
                 .warn(None, format!("The notes of merged issues are not proposed: with them, the check {failure}.")),

@@ -1,6 +1,11 @@
 //! A running sandbox, as the coordinator sees it: something to give orders to, and not to trust.
 
-use std::{fs::File, io::Seek, sync::Arc, time::Duration};
+use std::{
+    fs::File,
+    io::{Read, Seek, Write},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -16,22 +21,24 @@ use super::{
     watch::{self, Breach, Watch},
 };
 use crate::{
-    core::{config::Config, hosts::HostRule, text},
+    core::{config::Config, excerpt, hosts::HostRule, text},
     gateway::{self, Network, Port},
-    link::{self, Exit, Link, Order, Report},
+    link::{self, AgentSetup, Exit, Link, Order, Report},
     sandbox::{Backend, Container, Image, Overrun},
 };
 
 /// For what only the worker does, such as a checkout.
 const PATIENCE: Duration = Duration::from_mins(30);
-/// How much of the end of a command's output is kept.
-const TAIL: usize = 16 << 10;
+/// How much of a failed command's output goes into records and messages.
+const EXCERPT: usize = 16 << 10;
 
 pub struct Sandbox {
     link: Link<Order, Report>,
     pub container: Box<dyn Container>,
     pub port: Arc<Port>,
     pub contents: Contents,
+    /// None for a verifier.
+    pub agent: Option<AgentSetup>,
     _connections: AbortOnDropHandle<()>,
 }
 
@@ -40,8 +47,10 @@ pub struct Sandbox {
 pub struct Ran {
     /// Words that follow "the check", if it failed.
     pub failure: Option<String>,
-    /// The end of its stdout and stderr.
+    /// The part of its stdout and stderr that shows the failure, if there is one.
     pub output: String,
+    /// All of them, if it failed.
+    pub whole_output: Arc<str>,
     pub refused: Vec<HostRule>,
     pub exit: Exit,
     pub seconds: f64,
@@ -68,7 +77,7 @@ impl Sandbox {
             accepted.with_context(|| format!("the worker did not start {}", container.last_words()))?;
         let port = Arc::new(Port::new(network));
         let _connections = AbortOnDropHandle::new(tokio::spawn(serve(port.clone(), connections)));
-        Ok(Self { link, container, port, contents: Contents::default(), _connections })
+        Ok(Self { link, container, port, contents: Contents::default(), agent: None, _connections })
     }
 
     pub async fn ask(&mut self, order: Order, data: Option<File>) -> Result<Report> {
@@ -138,11 +147,14 @@ impl Sandbox {
     /// Runs one of the user's shell commands, within the limits for a check.
     pub async fn shell(&mut self, script: &str, config: &Config, stop: &CancellationToken) -> Result<Ran> {
         let order = Order::Run { command: ["sh", "-c", script].map(String::from).into(), folder: String::new() };
-        let (mut output, began) = (Vec::new(), Instant::now());
+        let began = Instant::now();
+        let mut spool = tempfile::spooled_tempfile(1 << 20);
+        let mut written = Ok(());
         let keep = |report| {
-            if let Report::Output { bytes, .. } = report {
-                output.extend_from_slice(&bytes);
-                output.drain(..output.len().saturating_sub(TAIL));
+            if let Report::Output { bytes, .. } = report
+                && written.is_ok()
+            {
+                written = spool.write_all(&bytes);
             }
             async {}
         };
@@ -156,11 +168,19 @@ impl Sandbox {
         };
         let status = || watch::describe(exit.strain, config).unwrap_or(format!("exited with status {}", exit.status));
         let failure = breach.map(|breach| breach.to_string()).or((exit.status != 0).then(status));
-        let mut output = text::plain(&output);
+        written?;
+        spool.rewind()?;
+        let mut bytes = Vec::new();
+        spool.take(if failure.is_some() { u64::MAX } else { EXCERPT as u64 }).read_to_end(&mut bytes)?;
+        let (whole_output, mut output) = tokio::task::block_in_place(|| {
+            let whole = text::plain(&bytes);
+            let part = excerpt::of(&whole, EXCERPT);
+            (Arc::from(whole), part)
+        });
         let refused = self.port.take_refusals();
         if failure.is_some() && !refused.is_empty() {
             output += &format!("\n{}\n", gateway::advice(&refused));
         }
-        Ok(Ran { failure, output, refused, exit, seconds: began.elapsed().as_secs_f64() })
+        Ok(Ran { failure, output, whole_output, refused, exit, seconds: began.elapsed().as_secs_f64() })
     }
 }

@@ -6,7 +6,8 @@ use anyhow::{Context as _, Result, ensure};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Context, checkout,
+    Context,
+    checkout::{self, Placement},
     pool::Spare,
     sandbox::Sandbox,
     tools,
@@ -14,17 +15,21 @@ use super::{
 };
 use crate::{
     core::{
+        checkpoint::{PACK_LIMIT, SAVED_LIMIT, Saved},
         commit::Commit,
         config::AgentKind,
         event::What,
         issue::{Key, Number},
         progress::Notes,
+        prompt::CHECK_OUTPUT_FILE,
         record::{End, Turn, Work},
+        signal::{self, Signal},
         text,
     },
     gateway::{self, model::Account},
-    git::{Squash, Store, handover::Handover},
-    link::{Checkpoint, Iteration, Order, Report},
+    git::{Objects, Squash, handover::Handover},
+    link::{Checkpoint, CheckpointOrder, Iteration, Order, Report},
+    store::check_outputs,
 };
 
 /// How often in a row an issue's sandbox may be lost before the issue is parked.
@@ -44,6 +49,7 @@ pub struct Start {
     pub squash: Squash,
     pub tip: Commit,
     pub behind: bool,
+    pub saved: Vec<Saved>,
 }
 
 /// Leave to run one iteration.
@@ -71,13 +77,15 @@ impl Session {
         Ok(None)
     }
 
-    async fn work_in(&self, mut sandbox: Sandbox, losses: &mut u32) -> Result<()> {
+    async fn work_in(&self, sandbox: Sandbox, losses: &mut u32) -> Result<()> {
         let Self { cx, number, stop, .. } = self;
         let number = *number;
-        let mut work = self.starting_point().await?;
-        if let Some(ran) =
-            cx.supply.furnish(&mut sandbox, &work, &number.branch(), stop).await?.filter(|_| !stop.is_cancelled())
-        {
+        let mut placement = self.starting_point().await?;
+        let (mut sandbox, failure) = cx.supply.furnish(sandbox, &placement, stop).await?;
+        if let Some(output) = check_outputs::open(&cx.project().repository.state_dir(), &self.key) {
+            sandbox.order(Order::WriteFile { path: CHECK_OUTPUT_FILE.into() }, Some(output)).await?;
+        }
+        if let Some(ran) = failure.filter(|_| !stop.is_cancelled()) {
             let mishap = format!("This sandbox {}: {}", ran.failure.unwrap_or_default(), text::tail(&ran.output, 400));
             cx.events.warn(number, mishap.clone());
             self.update(move |record| record.mishap = Some(mishap)).await?;
@@ -87,11 +95,12 @@ impl Session {
                 stop.run_until_cancelled(gateway.wait_out_pause()).await;
             }
             let Some(brief) = cx.coordinator.ask(move |c| c.begin_iteration(number)).await? else { return Ok(()) };
-            let outcome = self.iterate(&mut sandbox, &work, brief).await;
+            let outcome = self.iterate(&mut sandbox, &placement, brief).await;
             let (turn, touched) =
-                outcome.as_ref().map_or_else(|error| (self.lost(&work, error), Vec::new()), Clone::clone);
+                outcome.as_ref().map_or_else(|error| (self.lost(&placement, error), Vec::new()), Clone::clone);
             *losses = if turn.end == End::Interrupted { *losses } else { 0 };
-            work = turn.work.clone();
+            placement.work = turn.work.clone();
+            placement.saved = turn.saved.clone();
             let refused = Some(sandbox.port.take_refusals()).filter(|refused| !refused.is_empty());
             let (key, advice) = (self.key.clone(), refused.map(|refused| gateway::advice(&refused)));
             cx.coordinator.ask(move |c| c.end_iteration(number, &key, turn, &touched, advice)).await?;
@@ -100,19 +109,27 @@ impl Session {
     }
 
     /// An iteration that left no checkpoint.
-    fn lost(&self, work: &Work, error: &anyhow::Error) -> Turn {
+    fn lost(&self, before: &Placement, error: &anyhow::Error) -> Turn {
         let end = match error.downcast_ref::<Breach>() {
             _ if watch::is_machinery(error) || self.stop.is_cancelled() => End::Interrupted,
             Some(breach) => End::Failed(format!("{breach}, and its edits were lost")),
             None => End::Failed(format!("left work that was refused and undone: {error:#}")),
         };
-        Turn { work: work.clone(), changed: false, notes: Notes::Added(String::new()), end }
+        Turn {
+            work: before.work.clone(),
+            changed: false,
+            saved: before.saved.clone(),
+            remarks: vec!["Nothing of it could be kept. Everything is as it was before that iteration.".into()],
+            has_loose_work: false,
+            notes: Notes::Added(String::new()),
+            end,
+        }
     }
 
     /// The issue's work, with what a person has added to it, and with the target merged in if it is behind.
-    async fn starting_point(&self) -> Result<Work> {
+    async fn starting_point(&self) -> Result<Placement> {
         let (number, store) = (self.number, &self.cx.supply.store);
-        let Start { mut squash, tip, mut behind } = self.cx.coordinator.ask(move |c| c.start_of(number)).await?;
+        let Start { mut squash, tip, mut behind, saved } = self.cx.coordinator.ask(move |c| c.start_of(number)).await?;
         let handover = Handover::new(&self.cx.project().repository, store, number, &self.key);
         let by_hand = if squash.work.head == tip { None } else { handover.take_back(&squash, tip).await? };
         if let Some((work, _)) = &by_hand {
@@ -124,16 +141,20 @@ impl Session {
         }
         if work.head != tip {
             self.keep(&work).await?;
-            let saved = work.clone();
-            self.update(move |record| (record.work, record.behind) = (Some(saved), behind)).await?;
+            let merged = work.clone();
+            self.update(move |record| {
+                record.rebase(merged);
+                record.behind = behind;
+            })
+            .await?;
         }
         if let Some((_, theirs)) = by_hand {
             handover.mark(theirs).await?;
         }
-        Ok(work)
+        Ok(Placement { saved, ..Placement::new(&work, &number.branch()) })
     }
 
-    async fn iterate(&self, sandbox: &mut Sandbox, work: &Work, brief: Brief) -> Result<(Turn, Vec<String>)> {
+    async fn iterate(&self, sandbox: &mut Sandbox, before: &Placement, brief: Brief) -> Result<(Turn, Vec<String>)> {
         let Self { cx, number, .. } = self;
         let (config, number, cut_short) = (cx.supply.config(), *number, self.stop.child_token());
         let (coordinator, key) = (cx.coordinator.clone(), self.key.clone());
@@ -152,77 +173,75 @@ impl Session {
         };
         let Brief { prompt, own_entry, .. } = brief;
         let progress_file = cx.project().progress_file.clone();
-        let known = sandbox.contents.head().unwrap_or(work.head);
-        let order =
-            Order::Iterate(Iteration { issue: number, number: brief.number, prompt, progress_file, own_entry, known });
+        let order = Order::Iterate(Iteration { issue: number, number: brief.number, prompt, progress_file, own_entry });
         let show = |report| {
             if let Report::Agent { stream, text } = report {
                 cx.events.emit(number, What::Agent { stream, text });
             }
             async {}
         };
-        let (checkpoint, breach) = match sandbox.attend(order, tokio::io::empty(), &watch, show).await? {
-            (Report::Checkpoint(checkpoint), breach) => (checkpoint, breach),
+        let (iterated, breach) = match sandbox.attend(order, tokio::io::empty(), &watch, show).await? {
+            (Report::Iterated(iterated), breach) => (iterated, breach),
             (other, breach) => return Err(breach.map_or_else(|| other.unexpected(), Into::into)),
         };
-        let accepted = self.accept(sandbox, work, &checkpoint).await;
-        let (after, changed, touched) = accepted.map_err(|error| match breach {
+        let claimed = iterated.said.as_deref().is_ok_and(|said| signal::read(said) == Some(Signal::Complete));
+        let kept = self.checkpoint(sandbox, before, claimed).await.map_err(|error| match breach {
             Some(breach) if !watch::is_machinery(&error) => breach.into(),
             _ => error,
         })?;
-        let end = match (checkpoint.said, breach) {
+        let end = match (iterated.said, breach) {
             (Ok(said), None | Some(Breach::Stopped)) => End::Said(said),
             _ if cut_short.is_cancelled() => End::Interrupted,
             (_, Some(breach)) => End::Failed(breach.to_string()),
             (Err(cause), None) => {
-                End::Failed(watch::describe(checkpoint.strain, config).unwrap_or(text::head(&cause, 1000).into()))
+                End::Failed(watch::describe(iterated.strain, config).unwrap_or(text::head(&cause, 1000).into()))
             }
         };
-        Ok((Turn { work: after, changed, notes: checkpoint.notes, end }, touched))
+        let Kept { work, changed, touched, saved, remarks, has_loose_work, .. } = kept;
+        Ok((Turn { work, changed, saved, remarks, has_loose_work, notes: iterated.notes, end }, touched))
     }
 
-    /// Checks and stores what a sandbox sent. Returns the work, whether it changed, and the paths that it touches.
-    async fn accept(
-        &self,
-        sandbox: &mut Sandbox,
-        before: &Work,
-        checkpoint: &Checkpoint,
-    ) -> Result<(Work, bool, Vec<String>)> {
+    /// Has the sandbox commit what the agent left, then checks and stores what it sends.
+    async fn checkpoint(&self, sandbox: &mut Sandbox, before: &Placement, claimed: bool) -> Result<Kept> {
         let (store, project) = (&self.cx.supply.store, self.cx.project());
-        if let Some(pack) = sandbox.receive(Store::PACK_LIMIT).await? {
+        let order = CheckpointOrder {
+            branch: before.branch.clone(),
+            target: self.cx.target.clone(),
+            start: before.work.head,
+            base: before.work.base,
+            is_merging: !before.work.unmerged.is_empty(),
+            saved: before.saved.iter().map(|one| one.commit).collect(),
+            claimed,
+        };
+        let mut report = sandbox.ask(Order::Checkpoint(order.clone()), None).await?;
+        let was_lost = matches!(report, Report::RepositoryLost);
+        if was_lost {
+            sandbox.contents.repositories.remove("");
+            self.cx.supply.check_out(sandbox, &Placement { keeps_files: true, ..before.clone() }).await?;
+            report = sandbox.ask(Order::Checkpoint(order), None).await?;
+        }
+        let Report::Checkpoint(mut checkpoint) = report else { return Err(report.unexpected()) };
+        if was_lost {
+            let remark =
+                "`.git` had been deleted or replaced. It was put back, and the files were committed as they were.";
+            checkpoint.remarks.push(remark.into());
+        }
+        if let Some(pack) = sandbox.receive(PACK_LIMIT).await? {
             store.receive(pack).await?;
         }
-        // A sandbox can leave open only conflicts that it was given: other entries could name any object.
-        let mut unmerged = before.unmerged.clone();
-        unmerged.retain(|given| checkpoint.unmerged.iter().any(|left| left.path == given.path));
-        let (head, before, log) = (checkpoint.head, before.clone(), project.progress_file.clone());
+
         let held = sandbox.contents.repositories.entry(String::new()).or_default();
-        let had = held.commits.clone();
-        let (work, changed, touched, large_files, commits) = store
-            .with(move |objects| {
-                let commits = objects.sent(head, &had)?;
-                let (base, changes) = objects.accept(head, &before).context("its commits cannot be used")?;
-                let is_work = |path: &String| *path != log;
-                let names = |changes: &[crate::git::trees::Change]| {
-                    changes.iter().map(|change| change.name().into_owned()).filter(is_work).collect::<Vec<_>>()
-                };
-                let fresh = objects.changes(Some(before.head), head)?;
-                let changed = !names(&fresh).is_empty() || unmerged.len() < before.unmerged.len();
-                ensure!(unmerged.is_empty() || base == before.base, "its merge has lost a parent");
-                Ok((
-                    Work { head, base, earlier_base: before.earlier_base, unmerged },
-                    changed,
-                    names(&changes),
-                    checkout::large_files(objects, &fresh)?,
-                    commits,
-                ))
-            })
-            .await?;
-        held.head = Some(head);
-        held.commits.extend(commits);
-        checkout::fetch_large_files(sandbox, &project.repository.git_dir, large_files).await?;
-        self.keep(&work).await?;
-        Ok((work, changed, touched))
+        let (had, earlier, log) = (held.commits.clone(), before.clone(), project.progress_file.clone());
+        let kept = store.with(move |objects| accept(objects, checkpoint, &earlier, had, &log)).await?;
+        held.head = Some(kept.work.head);
+        held.commits = kept.commits.clone();
+        checkout::fetch_large_files(sandbox, &project.repository.git_dir, kept.large_files.clone()).await?;
+        self.keep(&kept.work).await?;
+        if kept.saved != before.saved {
+            let (key, saved) = (self.key.clone(), kept.saved.clone());
+            store.with(move |objects| objects.keep_saved(&key, &saved)).await?;
+        }
+        Ok(kept)
     }
 
     async fn keep(&self, work: &Work) -> Result<()> {
@@ -234,4 +253,73 @@ impl Session {
         let key = self.key.clone();
         self.cx.coordinator.ask(move |c| c.update(&key, change)).await
     }
+}
+
+/// A checkpoint that has been checked.
+struct Kept {
+    work: Work,
+    changed: bool,
+    /// The paths in which the work differs from its base.
+    touched: Vec<String>,
+    saved: Vec<Saved>,
+    remarks: Vec<String>,
+    has_loose_work: bool,
+    large_files: Vec<std::path::PathBuf>,
+    /// All that the sandbox has now.
+    commits: std::collections::HashSet<Commit>,
+}
+
+/// Nothing that a sandbox says is taken on trust. `had` are the commits that it was given or has sent before.
+fn accept(
+    objects: &Objects,
+    checkpoint: Checkpoint,
+    before: &Placement,
+    mut had: std::collections::HashSet<Commit>,
+    log: &str,
+) -> Result<Kept> {
+    let head = checkpoint.head;
+    had.extend(objects.sent(head, &had)?);
+    let (base, changes) = objects.accept(head, &before.work).context("its commits cannot be used")?;
+    // A sandbox can leave open only conflicts that it was given: other entries could name any object.
+    let mut unmerged = before.work.unmerged.clone();
+    unmerged.retain(|given| checkpoint.unmerged.iter().any(|left| left.path == given.path));
+    ensure!(unmerged.is_empty() || base == before.work.base, "its merge has lost a parent");
+
+    let short = |words: &str, limit| text::head(&text::one_line(words), limit).into_owned();
+    let mut remarks: Vec<_> = checkpoint.remarks.iter().take(20).map(|remark| short(remark, 600)).collect();
+    let mut saved = Vec::new();
+    for one in checkpoint.saved.into_iter().take(SAVED_LIMIT) {
+        let one = Saved { subject: short(&one.subject, 100), ..one };
+        let checked = objects.sent(one.commit, &had).and_then(|commits| {
+            ensure!(one.name.len() < 250 && git2::Reference::is_valid_name(&one.name), "its name is not valid");
+            objects.changes(Some(head), one.commit)?;
+            Ok(commits)
+        });
+        match checked {
+            Ok(commits) => {
+                had.extend(commits);
+                saved.push(one);
+            }
+            Err(error) => remarks.push(short(&format!("This was not kept, since {error}: {one}"), 600)),
+        }
+    }
+
+    let names = |changes: &[crate::git::trees::Change]| -> Vec<String> {
+        changes.iter().map(|change| change.name().into_owned()).filter(|path| path != log).collect()
+    };
+    let fresh = objects.changes(Some(before.work.head), head)?;
+    let has_new_saved = checkpoint.has_loose_work && saved != before.saved;
+    let changed = !names(&fresh).is_empty() || unmerged.len() < before.work.unmerged.len() || has_new_saved;
+    let mut large_files = checkout::large_files(objects, &fresh)?;
+    large_files.extend(checkout::saved_large_files(objects, head, &saved)?);
+    Ok(Kept {
+        work: Work { head, base, earlier_base: before.work.earlier_base, unmerged },
+        changed,
+        touched: names(&changes),
+        saved,
+        remarks,
+        has_loose_work: checkpoint.has_loose_work,
+        large_files,
+        commits: had,
+    })
 }

@@ -157,7 +157,7 @@ impl Start {
             workers: Pool::new(supply.clone(), Some(agent), self.handle.clone()),
             verifiers: Pool::new(supply.clone(), None, self.handle.clone()),
             gateway: upstream.map(|upstream| self.gateway(upstream)).transpose()?,
-            protected,
+            protected: Arc::new(protected),
             outside,
             target: self.target.clone(),
             events: events.clone(),

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Events, Project,
-    checkout::{self, Contents, SetupRun},
+    checkout::{self, Contents, Placement, SetupRun},
     sandbox::{Ran, Sandbox},
 };
 use crate::{
@@ -22,18 +22,21 @@ use crate::{
         commit::Commit,
         config::Config,
         digest::fingerprint,
+        excerpt,
         mistake::{Mistake, mistake},
         record::Work,
-        setup, text,
+        setup::{Edit, Inputs, Redo, Rules},
     },
     gateway::Network,
-    git::Store,
+    git::{Store, Tags},
     link::{AgentSetup, Order, PORT, Report},
     sandbox::{self, Backend, Image, Owner, Source, kit},
 };
 
 /// With no `setup`, a smaller checkout is quicker to send each time than to snapshot.
 const WORTH_A_SNAPSHOT: usize = 1000;
+/// Sending this many commits without their files costs about as much as sending one file.
+const COMMITS_PER_FILE: usize = 4;
 /// Making a snapshot takes about as long as checking this many files out.
 const SNAPSHOT_COST: usize = 10_000;
 /// Each refresh adds a layer, and an image can have only so many.
@@ -45,6 +48,9 @@ pub struct Supply {
     pub backend: Arc<dyn Backend>,
     pub project: Project,
     pub store: Store,
+    source: checkout::Source,
+    /// None if there is no `setup`.
+    rules: Option<Rules>,
     network: Arc<Network>,
     events: Events,
     base: Image,
@@ -64,6 +70,25 @@ struct State {
     sent: usize,
     /// None while a refresh runs.
     next_refresh: Option<Instant>,
+}
+
+/// What a new sandbox starts from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    /// The latest snapshot, or else the base image with the tip checked out and set up.
+    Tip,
+    /// The base image alone.
+    Nothing,
+}
+
+/// The usual names of the target in a clone. `atoll exec` may have no target.
+async fn target_names(project: &Project) -> Vec<String> {
+    let Ok(target) = project.target().await else { return Vec::new() };
+    let mut names = vec![format!("refs/heads/{target}")];
+    for remote in ["origin", &project.config.deliver.remote] {
+        names.extend([format!("refs/remotes/{remote}/{target}"), format!("refs/remotes/{remote}/HEAD")]);
+    }
+    names
 }
 
 pub fn owner(project: &Project, purpose: &'static str) -> Owner {
@@ -121,7 +146,19 @@ impl Supply {
             sent: 0,
             next_refresh: Some(Instant::now()),
         };
+        let repository = &project.repository;
+        let (tags, target_names, excludes) =
+            tokio::join!(Tags::behind(repository, tip), target_names(project), repository.excludes());
+        let tags = Arc::new(tags?);
         let supply = Self {
+            source: checkout::Source {
+                repository: repository.clone(),
+                store: store.clone(),
+                tags,
+                target_names,
+                excludes,
+            },
+            rules: Rules::new(&project.config, &project.progress_file),
             starting: Semaphore::new(backend.machine().cpus + 1),
             crowding_told: Once::new(),
             has_snapshots: backend.can_freeze(&base).await?,
@@ -133,8 +170,10 @@ impl Supply {
             backend,
             base,
         };
-        let is_large =
-            async || anyhow::Ok(store.with(move |objects| objects.changes(None, tip)).await?.len() >= WORTH_A_SNAPSHOT);
+        let is_large = async || {
+            let files = store.with(move |objects| objects.changes(None, tip)).await?.len();
+            anyhow::Ok(files + supply.source.tags.depth / COMMITS_PER_FILE >= WORTH_A_SNAPSHOT)
+        };
         if supply.has_snapshots && (supply.config().setup.is_some() || is_large().await?) {
             for (image, note) in supply.backend.snapshots(&supply.key()).await? {
                 let Ok(contents) = serde_json::from_str::<Contents>(&note) else { continue };
@@ -148,7 +187,7 @@ impl Supply {
                 }
             }
             let contents = supply.state().contents.clone();
-            if contents.head().is_none() || supply.needs_setup(&contents, tip).await? {
+            if contents.head().is_none() || supply.redo(&contents, tip).await? != Redo::Nothing {
                 events.notice("Making a snapshot of the checkout and its setup. Later runs start from it.");
                 supply.snapshot(tip).await?;
             }
@@ -165,7 +204,9 @@ impl Supply {
     }
 
     fn key(&self) -> String {
-        fingerprint([self.base.0.clone(), format!("{:?} {:?}", self.config().setup, self.environment())])
+        // `setup` may read the project's version from its tags.
+        let settings = format!("{:?} {:?}", self.config().setup, self.environment());
+        fingerprint([&self.base.0, &settings, &self.source.tags.fingerprint, &self.source.target_names.join(" ")])
     }
 
     fn environment(&self) -> BTreeMap<String, String> {
@@ -191,13 +232,15 @@ impl Supply {
         Ok(sandbox)
     }
 
-    async fn snapshot(&self, tip: Commit) -> Result<()> {
+    /// Returns whether it ran `setup` on the base image.
+    async fn snapshot(&self, tip: Commit) -> Result<bool> {
         let began = Instant::now();
         let State { mut image, mut contents, .. } = self.state().clone();
         // Old dependencies must not linger, so a change to them starts from nothing.
-        if contents.generation >= GENERATIONS || self.needs_setup(&contents, tip).await? {
+        if contents.generation >= GENERATIONS || self.redo(&contents, tip).await? != Redo::Nothing {
             (image, contents) = (self.base.clone(), Contents::default());
         }
+        let is_from_nothing = self.rules.is_some() && contents.setup.is_none();
         let mut sandbox = self.start(&image, contents, false).await?;
         self.lay_base(&mut sandbox, tip).await?;
         sandbox.order(Order::Settle, None).await?;
@@ -208,15 +251,15 @@ impl Supply {
         let rest = sandbox.contents.setup.as_ref().map(|_| (began.elapsed() * 10).max(Duration::from_mins(1)));
         state.next_refresh = Some(Instant::now() + rest.unwrap_or_default());
         (state.image, state.contents, state.sent) = (image, sandbox.contents, 0);
-        Ok(())
+        Ok(is_from_nothing)
     }
 
     async fn lay_base(&self, sandbox: &mut Sandbox, tip: Commit) -> Result<()> {
-        self.check_out(sandbox, &Work::at(tip), "atoll/base").await?;
-        match self.set_up(sandbox, tip, &CancellationToken::new()).await? {
-            Some(Ran { failure: Some(failure), output, .. }) => {
+        self.check_out(sandbox, &Placement::new(&Work::at(tip), "atoll/base")).await?;
+        match self.set_up(sandbox, tip, &CancellationToken::new()).await?.0 {
+            Ran { failure: Some(failure), output, .. } => {
                 let hint = "mend `setup`, `image` or `allow_hosts` in atoll.toml";
-                Err(mistake(format!("`setup` {failure}:\n{}", text::tail(&output, 4000)), hint))
+                Err(mistake(format!("`setup` {failure}:\n{}", excerpt::of(&output, 4000)), hint))
             }
             _ => Ok(()),
         }
@@ -228,43 +271,52 @@ impl Supply {
 
     /// Brings the snapshot up to `tip`, if that is due: so that builds in it stay incremental, or so that the
     /// `unstarted` issues' sandboxes need not each be sent the same files.
-    pub async fn refresh(&self, tip: Commit, unstarted: usize) {
-        let mut contents = self.state().contents.clone();
+    /// Returns whether it was built from nothing, which may show a failure that the old one hid.
+    pub async fn refresh(&self, tip: Commit, unstarted: usize) -> bool {
+        let contents = self.state().contents.clone();
         let head = contents.head();
         if !self.has_snapshots || head == Some(tip) {
-            return;
+            return false;
         }
-        let is_urgent = if let Some(run) = &mut contents.setup {
-            // New dependencies cannot wait. Copied code changes with every commit, and can.
-            run.copied.clear();
-            self.needs_setup(&contents, tip).await.unwrap_or(true)
+        let is_urgent = if contents.setup.is_some() {
+            // Until there is a new snapshot, every sandbox would have to build from nothing by itself.
+            self.redo(&contents, tip).await.ok().is_none_or(|redo| redo == Redo::FromNothing)
         } else {
             let to_send = self.store.with(move |objects| Ok(objects.changes(head, tip)?.len())).await.unwrap_or(0);
             // Not until sending has cost as much as a snapshot does, and will again.
             if self.state().sent.min(to_send * unstarted) < SNAPSHOT_COST {
-                return;
+                return false;
             }
             false
         };
         if self.state().next_refresh.take_if(|due| is_urgent || *due <= Instant::now()).is_none() {
-            return;
+            return false;
         }
-        if let Err(error) = self.snapshot(tip).await {
+        self.snapshot(tip).await.unwrap_or_else(|error| {
             self.state().next_refresh = Some(Instant::now() + Duration::from_mins(10));
             self.events.warn(None, format!("The snapshot could not be refreshed: {error:#}"));
-        }
+            false
+        })
+    }
+
+    pub async fn fresh(&self, agent: Option<&AgentSetup>) -> Result<Sandbox> {
+        self.fresh_from(Origin::Tip, agent).await
     }
 
     /// Failures of the machinery are retried here, so an error is final.
-    pub async fn fresh(&self, agent: Option<&AgentSetup>) -> Result<Sandbox> {
+    async fn fresh_from(&self, origin: Origin, agent: Option<&AgentSetup>) -> Result<Sandbox> {
         let (mut tries, mut down_since) = (0, None);
         loop {
             let attempt = async {
                 let turn = self.starting.acquire().await?;
                 let State { image, contents, tip, .. } = self.state().clone();
-                let mut sandbox = self.start(&image, contents, true).await?;
+                let mut sandbox = match origin {
+                    Origin::Tip => self.start(&image, contents, true).await?,
+                    Origin::Nothing => self.start(&self.base, Contents::default(), true).await?,
+                };
                 drop(turn);
-                if sandbox.contents.head().is_none() {
+                sandbox.agent = agent.cloned();
+                if origin == Origin::Tip && sandbox.contents.head().is_none() {
                     self.lay_base(&mut sandbox, tip).await?;
                 }
                 if let Some(agent) = agent {
@@ -292,62 +344,109 @@ impl Supply {
         }
     }
 
-    pub async fn check_out(&self, sandbox: &mut Sandbox, work: &Work, branch: &str) -> Result<()> {
-        let sent = checkout::check_out(sandbox, &self.project.repository, &self.store, work, branch).await?;
+    pub async fn check_out(&self, sandbox: &mut Sandbox, placement: &Placement) -> Result<()> {
+        let sent = self.source.check_out(sandbox, placement).await?;
         self.state().sent += sent;
         Ok(())
     }
 
-    /// Checks `work` out, installs its own dependencies if they differ, and runs `prepare`. Returns what failed.
+    /// Makes a sandbox hold what a build from nothing would give for the work, and runs `prepare`. That may take
+    /// another sandbox than the one given. Also returns what failed.
     pub async fn furnish(
         &self,
-        sandbox: &mut Sandbox,
-        work: &Work,
-        branch: &str,
+        sandbox: Sandbox,
+        placement: &Placement,
         stop: &CancellationToken,
-    ) -> Result<Option<Ran>> {
+    ) -> Result<(Sandbox, Option<Ran>)> {
         let failed = |name: &str, ran: Ran| {
             Some(Ran { failure: Some(format!("could not begin, because `{name}` {}", ran.failure?)), ..ran })
         };
-        self.check_out(sandbox, work, branch).await?;
-        if self.needs_setup(&sandbox.contents, work.head).await?
-            && let Some(failure) = self.set_up(sandbox, work.head, stop).await?.and_then(|ran| failed("setup", ran))
-        {
-            return Ok(Some(failure));
+        let (mut sandbox, setup) = self.check_out_and_set_up(sandbox, placement, stop).await?;
+        if let Some(failure) = failed("setup", setup) {
+            return Ok((sandbox, Some(failure)));
         }
-        match &self.config().prepare {
-            Some(prepare) => Ok(failed("prepare", sandbox.shell(prepare, self.config(), stop).await?)),
-            None => Ok(None),
+        let Some(prepare) = &self.config().prepare else { return Ok((sandbox, None)) };
+        let ran = sandbox.shell(prepare, self.config(), stop).await?;
+        if sandbox.agent.is_some() {
+            sandbox.order(Order::AfterPrepare, None).await?;
         }
+        Ok((sandbox, failed("prepare", ran)))
     }
 
-    async fn needs_setup(&self, contents: &Contents, commit: Commit) -> Result<bool> {
-        let (Some(command), Some(run)) = (self.config().setup.clone(), contents.setup.clone()) else {
-            return Ok(self.config().setup.is_some());
-        };
-        self.store
-            .with(move |objects| {
-                let changed: Vec<_> = objects
-                    .changes(Some(run.commit), commit)?
-                    .iter()
-                    .map(|change| change.name().into_owned())
-                    .collect();
-                Ok(setup::is_stale(&command, &run.copied, changed.iter().map(String::as_str)))
-            })
-            .await
-    }
-
-    async fn set_up(&self, sandbox: &mut Sandbox, commit: Commit, stop: &CancellationToken) -> Result<Option<Ran>> {
-        let Some(command) = &self.config().setup else { return Ok(None) };
-        let ran = sandbox.shell(command, self.config(), stop).await?;
-        match sandbox.ask(Order::AfterSetup { since: ran.exit.began }, None).await? {
-            Report::Copied(files) => {
-                // A second run may find its copies in place, and make none.
-                let earlier = sandbox.contents.setup.take().map(|run| run.copied).unwrap_or_default();
-                sandbox.contents.setup = Some(SetupRun { commit, copied: setup::places(&[files, earlier].concat()) });
+    async fn check_out_and_set_up(
+        &self,
+        mut sandbox: Sandbox,
+        placement: &Placement,
+        stop: &CancellationToken,
+    ) -> Result<(Sandbox, Ran)> {
+        let head = placement.work.head;
+        // A `setup` that reads conflict markers fails. The agent is better off with the dependencies as they were.
+        let is_merging = !placement.work.unmerged.is_empty();
+        if !is_merging && self.redo(&sandbox.contents, head).await? == Redo::FromNothing {
+            // The sandbox may have been started before the latest snapshot was made.
+            let latest = self.state().contents.clone();
+            let is_latest_usable = latest.setup.is_some() && self.redo(&latest, head).await? != Redo::FromNothing;
+            sandbox = self.replace(sandbox, if is_latest_usable { Origin::Tip } else { Origin::Nothing }).await?;
+        }
+        loop {
+            let redo = self.redo(&sandbox.contents, head).await?;
+            if redo == Redo::FromNothing && !is_merging {
+                sandbox = self.replace(sandbox, Origin::Nothing).await?;
+                continue;
             }
-            other => return Err(other.unexpected()),
+            self.check_out(&mut sandbox, placement).await?;
+            if redo == Redo::Nothing {
+                return Ok((sandbox, Ran::default()));
+            }
+            let earlier = sandbox.contents.setup.clone();
+            let (ran, reread) = self.set_up(&mut sandbox, head, stop).await?;
+            let (Some(earlier), Some(rules)) = (earlier, &self.rules) else { return Ok((sandbox, ran)) };
+            let edits = self.edits(&earlier, head).await?;
+            // A run over leftovers can also fail where one from nothing would not, as with a bare `mkdir`.
+            let is_sound = ran.failure.is_none() && !rules.skipped_an_edit(&earlier.inputs, &reread, &edits);
+            if is_sound || is_merging || stop.is_cancelled() {
+                return Ok((sandbox, ran));
+            }
+            sandbox = self.replace(sandbox, Origin::Nothing).await?;
         }
-        Ok(Some(ran))
+    }
+
+    async fn replace(&self, sandbox: Sandbox, origin: Origin) -> Result<Sandbox> {
+        let agent = sandbox.agent.clone();
+        // A cluster's quota may have no room for both.
+        drop(sandbox);
+        self.fresh_from(origin, agent.as_ref()).await
+    }
+
+    /// What a sandbox with these contents must do about `setup` to hold `commit`.
+    async fn redo(&self, contents: &Contents, commit: Commit) -> Result<Redo> {
+        match (&self.rules, &contents.setup) {
+            (None, _) => Ok(Redo::Nothing),
+            (Some(_), None) => Ok(Redo::InPlace),
+            (Some(rules), Some(run)) => Ok(rules.redo(&run.inputs, &self.edits(run, commit).await?)),
+        }
+    }
+
+    async fn edits(&self, run: &SetupRun, commit: Commit) -> Result<Vec<Edit>> {
+        let run = run.clone();
+        self.store.with(move |objects| objects.edits(run.commit, commit, &run.inputs)).await
+    }
+
+    /// Runs `setup`, if there is one. Also returns what this run read.
+    async fn set_up(&self, sandbox: &mut Sandbox, commit: Commit, stop: &CancellationToken) -> Result<(Ran, Inputs)> {
+        let Some(command) = &self.config().setup else { return Ok(Default::default()) };
+        if sandbox.contents.setup.is_none() {
+            sandbox.order(Order::Settle, None).await?;
+        }
+        sandbox.order(Order::BeforeSetup, None).await?;
+        let ran = sandbox.shell(command, self.config(), stop).await?;
+        let read = match sandbox.ask(Order::AfterSetup, None).await? {
+            Report::SetupInputs(read) => read,
+            other => return Err(other.unexpected()),
+        };
+        let mut inputs = sandbox.contents.setup.take().map(|run| run.inputs).unwrap_or_default();
+        inputs.merge(read.clone());
+        sandbox.contents.setup = Some(SetupRun { commit, inputs });
+        Ok((ran, read))
     }
 }

@@ -137,7 +137,9 @@ impl Coordinator {
     }
 
     pub(super) fn start_of(&self, number: Number) -> Result<Start> {
-        Ok(Start { squash: self.squash_of(number), tip: self.queue.tip(), behind: self.facts.record(number).behind })
+        let record = self.facts.record(number);
+        let (behind, saved) = (record.behind, record.saved.clone());
+        Ok(Start { squash: self.squash_of(number), tip: self.queue.tip(), behind, saved })
     }
 
     /// None ends the session: the issue is claimed, blocked or out of allowance, or the run is.
@@ -179,6 +181,9 @@ impl Coordinator {
         advice: Option<String>,
     ) -> Result<()> {
         let (commit, end) = (turn.work.head, turn.end.clone());
+        for remark in turn.remarks.iter().filter(|remark| remark.contains("not kept")) {
+            self.cx.events.warn(number, remark);
+        }
         self.tally.time.agents += self
             .sessions
             .get(&number)

@@ -225,6 +225,13 @@ pub struct Sandbox {
     pub disk: Size,
 }
 
+impl Sandbox {
+    /// The size of `/dev/shm`, where a browser keeps its pages. What is in it counts towards `memory`.
+    pub fn shared_memory(&self) -> Size {
+        Size((self.memory.0 / 2).max(512 << 20))
+    }
+}
+
 impl Default for Sandbox {
     fn default() -> Self {
         Self {

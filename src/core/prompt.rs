@@ -3,7 +3,7 @@
 use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context, syntax::SyntaxConfig, value::Serde};
 
-use super::{issue::Number, progress, record::Setback, status::Facts, text};
+use super::{excerpt, issue::Number, objection::Objection, progress, record::Setback, status::Facts, text};
 
 // Atoll's own share of a prompt: with the templates, these add up to under 16 KB.
 const TASKS: usize = 1800;
@@ -11,9 +11,13 @@ const OWN_NOTES: usize = 2400;
 const DIGEST: usize = 3000;
 const SETBACK: usize = 3200;
 const GUIDANCE: usize = 1000;
+const CHECKPOINT: usize = 900;
 // The issue's share.
 const BODY: usize = 256 << 10;
 const COMMENTS: usize = 64 << 10;
+
+/// Where a repair's sandbox has the whole output of the check that failed.
+pub const CHECK_OUTPUT_FILE: &str = "/tmp/atoll-check-output.txt";
 
 /// What every prompt of a run has in common.
 pub struct Prompter {
@@ -36,6 +40,7 @@ impl Prompter {
         let mut templates = templates()?;
         templates.add_template("iteration.md", include_str!("../../prompts/iteration.md"))?;
         templates.add_template("conflict.md", include_str!("../../prompts/conflict.md"))?;
+        templates.add_template("objections.md", include_str!("../../prompts/objections.md"))?;
         templates.add_template("red.md", include_str!("../../prompts/red.md"))?;
         templates.add_template("review.md", include_str!("../../prompts/review.md"))?;
         Ok(Self { templates, instructions, check: check.map(str::to_owned), progress_file: progress_file.to_owned() })
@@ -55,15 +60,30 @@ impl Prompter {
         let unmerged = record.work.as_ref().map(|work| work.unmerged_paths()).unwrap_or_default();
         let (repair, detail) = match &record.setback {
             _ if !unmerged.is_empty() => ("conflict", text::head(&unmerged.join("\n"), SETBACK).into_owned()),
-            Some(Setback::Markers { paths }) => ("markers", text::head(&paths.join("\n"), SETBACK).into_owned()),
+            Some(Setback::Objections { .. }) => ("objections", String::new()),
             Some(Setback::Red { ending, output }) => {
-                ("red", format!("{}\n[the check {ending}]", text::tail(output.trim_end(), SETBACK)))
+                ("red", format!("{}\n[the check {ending}]", excerpt::of(output, SETBACK).trim_end()))
             }
             Some(Setback::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
             Some(Setback::Conflict { .. }) => ("merged", String::new()),
             None => ("", String::new()),
         };
+        let objections = match &record.setback {
+            Some(Setback::Objections { objections, .. }) => &objections[..],
+            _ => &[],
+        };
+        let listed = |Objection { kind, paths }: &Objection| {
+            (*kind, text::head(&paths.join("\n"), SETBACK / 2 / objections.len()).into_owned())
+        };
+        let bullets = |items: Vec<String>| {
+            let bullets: Vec<_> = items.iter().map(|item| format!("- {item}")).collect();
+            text::head(&bullets.join("\n"), CHECKPOINT).into_owned()
+        };
         let values = context! {
+            objections => Serde(objections.iter().map(listed).collect::<Vec<_>>()),
+            saved => bullets(record.saved.iter().map(ToString::to_string).collect()),
+            remarks => bullets(record.remarks.clone()),
+            check_output_file => CHECK_OUTPUT_FILE,
             instructions => self.instructions.trim(),
             check => Serde(self.check.as_deref().map(|check| text::head(check, 300))),
             progress_file => self.progress_file.as_str(),

@@ -19,7 +19,7 @@ pub enum Action {
     /// Put `issues` on top of `base`, and report to [`Queue::built`].
     Build { id: Id, base: Commit, tip: Commit, issues: Vec<Number> },
     /// Run the check, and report to [`Queue::checked`]. With no issues, it is the tip's own.
-    Check { id: Id, commit: Commit, issues: Vec<Number> },
+    Check { id: Id, base: Commit, commit: Commit, issues: Vec<Number> },
     /// The result of this check is no longer wanted.
     Cancel(Id),
     /// Move the branch, and report to [`Queue::landed`], or make a new queue if it had moved already.
@@ -77,12 +77,19 @@ struct Build {
 enum Health {
     Checking(Id),
     Sound,
+    /// It is red, but the user has asked for work on it all the same.
+    Tolerated,
     Red,
 }
 
 pub struct Queue {
     tip: Commit,
     health: Health,
+    /// The tip is to be checked again, as soon as no landing is moving it.
+    is_tip_doubted: bool,
+    /// How many issues have been blamed since a candidate last passed, and at what count the tip is checked again.
+    blamed_in_a_row: usize,
+    blames_before_doubt: usize,
     proposing: bool,
     waiting: VecDeque<Entry>,
     building: Option<Build>,
@@ -109,6 +116,9 @@ impl Queue {
         let mut queue = Self {
             tip,
             health: Health::Sound,
+            is_tip_doubted: false,
+            blamed_in_a_row: 0,
+            blames_before_doubt: 1,
             proposing,
             waiting: VecDeque::new(),
             building: None,
@@ -136,9 +146,23 @@ impl Queue {
         }
         self.waiting.clear();
         (self.tip, self.building, self.landing) = (tip, None, 0);
+        self.check_tip();
+    }
+
+    /// The tip's last verdict may no longer hold, so it is checked again before anything more lands or is blamed.
+    pub fn doubt_tip(&mut self) {
+        self.is_tip_doubted = self.health != Health::Tolerated;
+    }
+
+    fn check_tip(&mut self) {
         let id = self.next_id();
+        self.is_tip_doubted = false;
         self.health = Health::Checking(id);
-        self.actions.push(Action::Check { id, commit: tip, issues: Vec::new() });
+        self.actions.push(Action::Check { id, base: self.tip, commit: self.tip, issues: Vec::new() });
+    }
+
+    fn is_usable(&self) -> bool {
+        matches!(self.health, Health::Sound | Health::Tolerated)
     }
 
     pub fn tip(&self) -> Commit {
@@ -168,7 +192,7 @@ impl Queue {
     }
 
     pub fn trust_tip(&mut self) {
-        self.health = Health::Sound;
+        self.health = Health::Tolerated;
     }
 
     pub fn submit(&mut self, issue: Number) {
@@ -202,13 +226,17 @@ impl Queue {
         entries.retain(|entry| built.taken.contains(&entry.issue));
         if let Some(commit) = built.commit {
             let candidate = Candidate { id, base, commit, entries, passed: None };
-            self.actions.push(Action::Check { id, commit, issues: candidate.issues().collect() });
+            self.actions.push(Action::Check { id, base, commit, issues: candidate.issues().collect() });
             if screening { self.siding.push(candidate) } else { self.train.push_back(candidate) }
         }
         true
     }
 
     pub fn checked(&mut self, id: Id, passed: bool) {
+        if passed && self.health != Health::Checking(id) {
+            self.blamed_in_a_row = 0;
+            self.blames_before_doubt = 1;
+        }
         if self.health == Health::Checking(id) {
             self.health = if passed { Health::Sound } else { Health::Red };
             self.actions.extend((!passed).then_some(Action::TipIsRed(id)));
@@ -223,14 +251,21 @@ impl Queue {
     pub fn landed(&mut self) {
         if let Some(last) = self.train.drain(..std::mem::take(&mut self.landing)).next_back() {
             self.tip = last.commit;
+            if self.health == Health::Tolerated {
+                self.health = Health::Sound;
+            }
         }
         self.waiting.iter_mut().for_each(|entry| entry.deferred = false);
     }
 
     pub fn actions(&mut self) -> Vec<Action> {
-        if self.health == Health::Sound {
+        if self.is_usable() && !self.is_tip_doubted {
             self.clear_siding();
+        }
+        if self.is_usable() && !self.is_tip_doubted {
             self.land();
+        } else if self.is_usable() && self.landing == 0 {
+            self.check_tip();
         }
         if self.health != Health::Red && self.building.is_none() {
             self.build();
@@ -286,6 +321,15 @@ impl Queue {
 
     fn clear_siding(&mut self) {
         let held = |base| !self.train.iter().any(|ahead| ahead.commit == base);
+        let is_to_blame = |side: &&Candidate| side.passed == Some(false) && side.entries.len() == 1 && held(side.base);
+        let blames = self.siding.iter().filter(is_to_blame).count();
+        // Failure after failure may be the tip's own: a date has passed, say, or a service has gone.
+        if blames > 0 && self.blamed_in_a_row + blames > self.blames_before_doubt && self.health == Health::Sound {
+            self.blames_before_doubt = 2 * (self.blamed_in_a_row + blames);
+            self.is_tip_doubted = true;
+            return;
+        }
+        self.blamed_in_a_row += blames;
         let settled: Vec<_> = self.siding.extract_if(.., |side| side.passed.is_some() && held(side.base)).collect();
         for Candidate { id, base, commit, entries, passed } in settled {
             let size = entries.len();
@@ -319,7 +363,7 @@ impl Queue {
     fn build(&mut self) {
         let running = self.train.iter().chain(&self.siding).filter(|candidate| candidate.passed.is_none()).count();
         let is_starting = self.actions.iter().any(|action| matches!(action, Action::Check { .. }));
-        let free = self.verifiers.saturating_sub(running + usize::from(self.health != Health::Sound));
+        let free = self.verifiers.saturating_sub(running + usize::from(!self.is_usable()));
         let free = free.min(self.ready.saturating_sub(is_starting.into()));
         let is_crowded = self.verifiers.min(self.waiting.len() + self.train.len() + self.siding.len()) >= CROWD;
         let for_train = if self.proposing { 0 } else { free };

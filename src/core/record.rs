@@ -5,9 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    checkpoint::Saved,
     commit::Commit,
     config::Limits,
     issue::Number,
+    objection::{self, Objection},
     progress::Notes,
     signal::{self, Signal},
     text,
@@ -26,6 +28,14 @@ pub struct Record {
     pub number: Number,
     pub title: String,
     pub work: Option<Work>,
+    /// The stashes and side branches that the agent left.
+    pub saved: Vec<Saved>,
+    /// What the last checkpoint moved or could not keep, for the next iteration to know.
+    pub remarks: Vec<String>,
+    /// A claim was turned down once because work lay outside the branch. That is not done twice.
+    pub reminded: bool,
+    /// The commits of the target that the work stood on before the target was merged in again.
+    pub earlier_bases: Vec<Commit>,
     pub iterations: u32,
     /// What was spent before the last retry, which the limits no longer count.
     pub forgiven: Spent,
@@ -110,17 +120,28 @@ impl fmt::Display for Task {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Setback {
-    Conflict { paths: Vec<String> },
-    Markers { paths: Vec<String> },
-    Red { ending: String, output: String },
-    Review { text: String },
+    Conflict {
+        paths: Vec<String>,
+    },
+    /// The fingerprint is that of the files which were objected to.
+    Objections {
+        objections: Vec<Objection>,
+        fingerprint: String,
+    },
+    Red {
+        ending: String,
+        output: String,
+    },
+    Review {
+        text: String,
+    },
 }
 
 impl fmt::Display for Setback {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Conflict { paths } => write!(f, "it conflicts with the target in {}", text::list(paths)),
-            Self::Markers { paths } => write!(f, "it leaves conflict markers in {}", text::list(paths)),
+            Self::Objections { objections, .. } => f.write_str(&objection::describe(objections)),
             Self::Red { ending, output } => write!(f, "the check {ending}: {}", text::evidence(output)),
             Self::Review { .. } => f.write_str("its pull request has feedback"),
         }
@@ -141,9 +162,16 @@ pub enum Park {
     Question {
         text: String,
     },
+    /// It waits for `atoll approve`, for protected paths or for objections that its agent stands by.
     Protected {
         paths: Vec<String>,
+        #[serde(default)]
+        objections: Vec<Objection>,
         fingerprint: String,
+    },
+    /// Its agent stands by plain text at paths that a git filter would have rewritten.
+    Unfiltered {
+        objection: Objection,
     },
     /// It landed, and then someone took its commit off the branch.
     Removed,
@@ -206,6 +234,10 @@ pub struct Turn {
     pub work: Work,
     /// Something besides the notes is different.
     pub changed: bool,
+    pub saved: Vec<Saved>,
+    pub remarks: Vec<String>,
+    /// The agent left new work that is not on its branch, and may believe that it is.
+    pub has_loose_work: bool,
     pub notes: Notes,
     pub end: End,
 }
@@ -229,9 +261,14 @@ pub enum Request {
 
 impl Record {
     pub fn absorb(&mut self, turn: Turn) {
+        // Notes that went into a stash or onto a side branch come back when that is applied.
+        let may_repeat_notes = !self.saved.is_empty();
         self.work = Some(turn.work);
+        self.saved = turn.saved;
+        self.remarks = turn.remarks;
         self.mishap = None;
         match turn.notes {
+            Notes::Added(more) if may_repeat_notes && self.notes.contains(more.trim()) => {}
             Notes::Added(more) if self.notes.len() + more.len() <= NOTES_LIMIT => self.notes += &more,
             Notes::Reworded(all) if all.len() <= NOTES_LIMIT => self.notes = all,
             _ => self.mishap = Some("Its notes were over 1 MiB and were not kept. Write short ones.".into()),
@@ -246,21 +283,36 @@ impl Record {
         match turn.end {
             End::Interrupted => {}
             End::Failed(cause) => self.mishap = Some(format!("The agent {cause}.")),
-            End::Said(said) => self.hear(&said),
+            End::Said(said) => self.hear(&said, turn.has_loose_work),
         }
     }
 
-    fn hear(&mut self, said: &str) {
+    fn hear(&mut self, said: &str, has_loose_work: bool) {
         let words = said.lines().filter(|line| signal::read(line).is_none()).collect::<Vec<_>>().join("\n");
         self.last_word = text::tail(words.trim(), 1500).into_owned();
         match signal::read(said) {
             Some(Signal::Complete) if self.work.as_ref().is_some_and(|work| !work.unmerged.is_empty()) => {
                 self.mishap = Some("It claimed to be done, but the merge was still unresolved.".into());
             }
+            Some(Signal::Complete) if has_loose_work && !self.reminded => {
+                self.reminded = true;
+                self.mishap = Some("It claimed to be done, but some of its work was not on its branch.".into());
+            }
             Some(Signal::Complete) => self.claimed = self.parked.is_none(),
             Some(Signal::Split) => self.mishap = Some("Its task was too large. Split it before you go on.".into()),
             None => {}
         }
+    }
+
+    /// Takes up work that has had the target merged in.
+    pub fn rebase(&mut self, work: Work) {
+        if let Some(earlier) = self.work.as_ref().map(|old| old.base)
+            && earlier != work.base
+            && !self.earlier_bases.contains(&earlier)
+        {
+            self.earlier_bases.push(earlier);
+        }
+        self.work = Some(work);
     }
 
     pub fn send_back(&mut self, setback: Setback) {
@@ -346,7 +398,16 @@ impl Record {
             Park::NoChange if self.last_word.is_empty() => "the agent claimed to be done, but changed nothing".into(),
             Park::NoChange => format!("the agent changed nothing, and said: {}", self.last_word),
             Park::Question { text } => format!("the agent asks: {text}"),
-            Park::Protected { paths, .. } => format!("it changes protected paths: {}", text::list(paths)),
+            Park::Protected { paths, objections, .. } => {
+                let mut reasons: Vec<_> = objections.iter().map(ToString::to_string).collect();
+                if !paths.is_empty() {
+                    reasons.push(format!("it changes protected paths: {}", text::list(paths)));
+                }
+                reasons.join("; ")
+            }
+            Park::Unfiltered { objection } => {
+                format!("{objection}. Filters do not run in a sandbox, so commit those files yourself")
+            }
             Park::Removed => "it landed, but its commit is no longer on the branch".into(),
             Park::Declined { url } => format!("its pull request was closed unmerged: {url}"),
             Park::Stopped => "someone stopped it".into(),
@@ -360,7 +421,25 @@ mod tests {
     use super::*;
 
     fn turn(changed: bool, end: End) -> Turn {
-        Turn { work: Work::at(Commit(git2::Oid::ZERO_SHA1)), changed, notes: Notes::Added("n\n".into()), end }
+        Turn {
+            work: Work::at(Commit(git2::Oid::ZERO_SHA1)),
+            changed,
+            saved: Vec::new(),
+            remarks: Vec::new(),
+            has_loose_work: false,
+            notes: Notes::Added("n\n".into()),
+            end,
+        }
+    }
+
+    #[test]
+    fn a_claim_beside_loose_work_is_turned_down_once() {
+        let claim = Turn { has_loose_work: true, ..turn(true, End::Said("<promise>COMPLETE</promise>".into())) };
+        let mut record = Record::default();
+        record.absorb(claim.clone());
+        assert!(!record.claimed);
+        record.absorb(claim);
+        assert!(record.claimed);
     }
 
     #[test]
@@ -385,7 +464,7 @@ mod tests {
     #[test]
     fn an_approval_covers_only_the_change_that_was_seen() {
         let mut record = Record::default();
-        record.park(Park::Protected { paths: Vec::new(), fingerprint: "new".into() });
+        record.park(Park::Protected { paths: Vec::new(), objections: Vec::new(), fingerprint: "new".into() });
         record.grant(&Request::Approve { fingerprint: "old".into() });
         assert!(record.parked.is_some() && !record.claimed);
         record.grant(&Request::Approve { fingerprint: "new".into() });

@@ -72,7 +72,9 @@ impl Objects {
         let mut update = TreeUpdateBuilder::new();
         for change in changes {
             let path = std::str::from_utf8(&change.path).ok()?;
-            (self.entry(target, path).ok()? == change.old).then(|| stage(&mut update, path, change.new))?.ok()?;
+            (self.entry(target, path).ok()? == change.old)
+                .then(|| stage(&mut update, &change.path, change.new))?
+                .ok()?;
         }
         update.create_updated(&self.git, &self.git.find_tree(target).ok()?).ok()
     }
@@ -142,12 +144,12 @@ impl Objects {
             return Ok(tree);
         }
         let mut update = TreeUpdateBuilder::new();
-        stage(&mut update, path, entry)?;
+        stage(&mut update, path.as_bytes(), entry)?;
         Ok(update.create_updated(&self.git, &self.git.find_tree(tree)?)?)
     }
 }
 
-fn stage(update: &mut TreeUpdateBuilder, path: &str, entry: Option<Entry>) -> Result<()> {
+pub(super) fn stage(update: &mut TreeUpdateBuilder, path: &[u8], entry: Option<Entry>) -> Result<()> {
     let Some(Entry { id, mode }) = entry else { return Ok(update.remove(path).map(drop)?) };
     let mode = match mode {
         FILE => FileMode::Blob,

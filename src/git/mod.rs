@@ -1,18 +1,23 @@
 //! Git. [`Objects`] is Atoll's own store, through git2. [`Repository`] is the user's, through the `git`
 //! program, where their credentials, filters and signing apply, and their hooks never do.
 
+mod edits;
 pub mod handover;
 pub mod history;
 pub mod land;
 mod merge;
 mod objects;
+mod parcel;
 mod program;
 mod remote;
 mod repository;
+pub mod rules;
 pub mod trees;
+mod trim;
 
 pub use merge::{Merged, Squash};
-pub use objects::{Identity, Objects, Parcel, Store};
+pub use objects::{Identity, Objects, Store};
+pub use parcel::{Tags, Wanted};
 pub use program::Git;
 pub use remote::{Login, Remote};
 pub use repository::Repository;

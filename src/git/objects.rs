@@ -1,7 +1,7 @@
 //! Atoll's own object store. It borrows the user's objects, and is the only place that a sandbox's objects enter.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::HashSet,
     fs::{self, File},
     io::{Read, Seek},
     path::{Path, PathBuf},
@@ -15,11 +15,14 @@ use super::{
     Git, Repository,
     trees::{self, Change, Entry},
 };
-use crate::core::{commit::Commit, config::Size, issue::Key, record::Work};
-
-const OBJECT_LIMIT: u32 = 200_000;
-/// GitHub refuses larger files too.
-const FILE_LIMIT: u64 = 100 << 20;
+use crate::core::{
+    checkpoint::{FILE_LIMIT, OBJECT_LIMIT, Saved},
+    commit::Commit,
+    config::Size,
+    digest::fingerprint,
+    issue::Key,
+    record::Work,
+};
 
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -39,19 +42,7 @@ pub struct Objects {
     pub(super) identity: Identity,
 }
 
-/// What someone lacks of a commit.
-#[derive(Default)]
-pub struct Parcel {
-    pub objects: Vec<Oid>,
-    pub commits: Vec<Commit>,
-    /// Commits whose parents are left out.
-    pub shallow: Vec<Commit>,
-}
-
 impl Store {
-    /// The most that one checkpoint may bring.
-    pub const PACK_LIMIT: u64 = 512 << 20;
-
     pub fn open(repository: &Repository) -> Result<Self> {
         let path = repository.state_dir().join("store");
         if !path.exists() {
@@ -78,13 +69,7 @@ impl Store {
 
     /// Any git directory, such as a submodule's, to read from.
     pub fn at(path: PathBuf, identity: Identity) -> Result<Self> {
-        // Unlike `open_bare`, this reads the list of shallow commits.
-        let flags = git2::RepositoryOpenFlags::NO_SEARCH
-            | git2::RepositoryOpenFlags::NO_DOTGIT
-            | git2::RepositoryOpenFlags::BARE;
-        let git = git2::Repository::open_ext(&path, flags, [""; 0])
-            .with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { objects: Arc::new(Mutex::new(Objects { git, identity })), path })
+        Ok(Self { objects: Arc::new(Mutex::new(Objects::open(&path, identity)?)), path })
     }
 
     pub async fn with<T: Send + 'static>(
@@ -165,6 +150,41 @@ impl Store {
 }
 
 impl Objects {
+    pub fn open(git_dir: &Path, identity: Identity) -> Result<Self> {
+        // Unlike `open_bare`, this reads the list of shallow commits.
+        let flags = git2::RepositoryOpenFlags::NO_SEARCH
+            | git2::RepositoryOpenFlags::NO_DOTGIT
+            | git2::RepositoryOpenFlags::BARE;
+        let git = git2::Repository::open_ext(git_dir, flags, [""; 0])
+            .with_context(|| format!("cannot open {}", git_dir.display()))?;
+        Ok(Self { git, identity })
+    }
+
+    /// The commit that a ref or a hash names, if there is one.
+    pub fn resolve(&self, name: &str) -> Option<Commit> {
+        Some(Commit(self.git.revparse_single(name).ok()?.peel_to_commit().ok()?.id()))
+    }
+
+    /// None if HEAD is detached.
+    pub fn current_branch(&self) -> Option<String> {
+        let head = self.git.find_reference("HEAD").ok()?;
+        let branch = head.symbolic_target_bytes()?.strip_prefix(b"refs/heads/")?;
+        Some(String::from_utf8_lossy(branch).into_owned())
+    }
+
+    /// Newest first.
+    pub fn stashes(&self) -> Result<Vec<Saved>> {
+        if self.resolve(Saved::STASH).is_none() {
+            return Ok(Vec::new());
+        }
+        let stash = |entry: git2::ReflogEntry| Saved {
+            name: Saved::STASH.into(),
+            commit: Commit(entry.id_new()),
+            subject: String::from_utf8_lossy(entry.message_bytes().unwrap_or_default()).into_owned(),
+        };
+        Ok(self.git.reflog(Saved::STASH)?.iter().map(stash).collect())
+    }
+
     pub fn tree_of(&self, commit: Commit) -> Result<Oid> {
         Ok(self.git.find_commit(commit.0)?.tree_id())
     }
@@ -206,46 +226,6 @@ impl Objects {
         self.git.merge_base(one.0, other.0).map(Commit).ok()
     }
 
-    /// Up to `depth` commits back from the work's head, without those in `had`, and the objects that they add.
-    pub fn parcel(&self, work: &Work, had: &HashSet<Commit>, depth: usize) -> Result<Parcel> {
-        // Reopening a merge takes both of its parents.
-        let (want, depth) = (work.head, if work.unmerged.is_empty() { depth } else { depth.max(3) });
-        let (mut commits, mut included) = (Vec::new(), HashSet::new());
-        let mut pending = VecDeque::from([want]);
-        while let Some(next) = pending.pop_front().filter(|_| commits.len() < depth) {
-            // A shallow clone lacks the parents of its oldest commits.
-            if let Some(commit) =
-                self.git.find_commit(next.0).ok().filter(|_| !had.contains(&next) && included.insert(next))
-            {
-                pending.extend(commit.parent_ids().map(Commit));
-                commits.push(commit);
-            }
-        }
-        ensure!(included.contains(&want) || had.contains(&want), "commit {} is missing", want.short());
-        let (mut parcel, mut objects) = (Parcel::default(), HashSet::new());
-        for commit in commits {
-            let is_known = |parent: &Commit| had.contains(parent) || included.contains(parent);
-            let parents: Vec<_> = commit.parent_ids().map(Commit).collect();
-            // git2 hides the parents of a commit that is shallow in the store.
-            let named =
-                commit.raw_header_bytes().split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"parent "));
-            if named.count() > parents.iter().filter(|parent| is_known(parent)).count() {
-                parcel.shallow.push(Commit(commit.id()));
-            }
-            let like = parents.into_iter().find(is_known).or(had.iter().next().copied());
-            let difference =
-                trees::compare(&self.git, like.and_then(|like| self.tree_of(like).ok()), commit.tree_id())?;
-            let files =
-                difference.changes.iter().filter_map(|change| change.new).filter(|new| new.mode != trees::SUBMODULE);
-            let new = [commit.id()].into_iter().chain(difference.new_trees).chain(files.map(|file| file.id));
-            parcel.objects.extend(new.filter(|&id| objects.insert(id)));
-            parcel.commits.push(Commit(commit.id()));
-        }
-        let sides = work.unmerged.iter().filter(|side| side.mode != trees::SUBMODULE as u32);
-        parcel.objects.extend(sides.filter_map(|side| Oid::from_str(&side.blob).ok()).filter(|&id| objects.insert(id)));
-        Ok(parcel)
-    }
-
     /// The commits up to `head` that a sandbox has made on top of those it `had`. It must have sent each: one
     /// that it merely names would be found among the user's, and its next sandbox would be given that.
     pub fn sent(&self, head: Commit, had: &HashSet<Commit>) -> Result<HashSet<Commit>> {
@@ -282,12 +262,26 @@ impl Objects {
 
     /// Keeps an issue's work from being collected, or lets it go.
     pub fn keep(&self, key: &Key, work: Option<&Work>) -> Result<()> {
-        let name = format!("refs/issues/{}", crate::core::digest::fingerprint([&key.0]));
-        // Only the coordinator writes these, so a lock can only be that of one that was killed.
-        _ = fs::remove_file(self.git.path().join(format!("{name}.lock")));
-        match work {
-            Some(work) => _ = self.git.reference(&name, work.head.0, true, "checkpoint")?,
-            None => _ = self.git.find_reference(&name).and_then(|mut kept| kept.delete()),
+        self.set_ref(&format!("refs/issues/{}", fingerprint([&key.0])), work.map(|work| work.head))
+    }
+
+    /// The same for what its agent saved beside the branch. One commit has them all as its parents.
+    pub fn keep_saved(&self, key: &Key, saved: &[Saved]) -> Result<()> {
+        let commits: Vec<_> = saved.iter().map(|one| one.commit).collect();
+        let holder = commits.first().map(|&first| self.commit(self.tree_of(first)?, &commits, "Saved")).transpose()?;
+        self.set_ref(&format!("refs/saved/{}", fingerprint([&key.0])), holder)
+    }
+
+    fn set_ref(&self, name: &str, commit: Option<Commit>) -> Result<()> {
+        // Only the coordinator writes these refs, so a lock can only be that of one that was killed.
+        let lock = self.git.path().join(format!("{name}.lock"));
+        if lock.exists() {
+            fs::remove_file(lock)?;
+        }
+        if let Some(commit) = commit {
+            self.git.reference(name, commit.0, true, "checkpoint")?;
+        } else if let Ok(mut kept) = self.git.find_reference(name) {
+            kept.delete()?;
         }
         Ok(())
     }

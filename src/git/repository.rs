@@ -55,6 +55,11 @@ impl Repository {
         self.config.get(key).map(String::as_str)
     }
 
+    /// The keys of all settings.
+    pub fn settings(&self) -> impl Iterator<Item = &str> {
+        self.config.keys().map(String::as_str)
+    }
+
     fn is_on(&self, key: &str) -> bool {
         self.setting(key).is_some_and(|value| git2::Config::parse_bool(value).unwrap_or(false))
     }

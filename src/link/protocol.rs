@@ -7,12 +7,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::core::{
+    checkpoint::Saved,
     commit::Commit,
     config::{Agent, ProviderKind, WireApi},
     event::Stream,
     issue::Number,
     progress::Notes,
     record::Unmerged,
+    setup::Inputs,
 };
 
 pub const WORKTREE: &str = "/work";
@@ -46,18 +48,26 @@ pub enum Order {
         command: Vec<String>,
         folder: String,
     },
-    /// Hides what `setup` left from git, and reports what it copied.
-    AfterSetup {
-        since: u64,
+    /// `setup` is about to run, so watch what it reads.
+    BeforeSetup,
+    /// Hides what `setup` left from git, and reports what it read.
+    AfterSetup,
+    /// Keeps what `prepare` wrote out of the agent's work.
+    AfterPrepare,
+    /// The file's content follows as data.
+    WriteFile {
+        path: String,
     },
     /// The file system is about to become a snapshot.
     Settle,
     Iterate(Iteration),
+    /// Commits what the agent left, and sends it out.
+    Checkpoint(CheckpointOrder),
     /// Asks for a tar archive of these paths.
     Collect {
         paths: Vec<String>,
     },
-    /// Ends the running command or iteration. The iteration is still checkpointed.
+    /// Ends the running command or iteration.
     Stop,
     Data(Bytes),
 }
@@ -73,8 +83,7 @@ pub enum Report {
         uid: u32,
         gid: u32,
     },
-    /// Tracked files of which `setup` made copies.
-    Copied(Vec<String>),
+    SetupInputs(Inputs),
     Output {
         stderr: bool,
         bytes: Bytes,
@@ -86,8 +95,11 @@ pub enum Report {
     },
     /// How many of the agent's tools are running: while one is, the agent is not silent.
     ToolsRunning(usize),
+    Iterated(Iterated),
     /// A pack follows as data.
     Checkpoint(Checkpoint),
+    /// The agent deleted or replaced the git directory. There is an empty one now, which needs a [`Checkout`].
+    RepositoryLost,
     Data(Bytes),
 }
 
@@ -106,13 +118,39 @@ pub struct AgentSetup {
 pub struct Checkout {
     /// Empty, or a submodule's path.
     pub folder: String,
-    /// What is checked out now, with no edits.
-    pub from: Option<Commit>,
+    pub files: CheckoutFiles,
     pub commit: Commit,
     pub branch: String,
-    /// Commits in the pack whose parents are left out.
-    pub shallow: Vec<Commit>,
+    /// Further refs, by their full names: the target's usual ones.
+    pub refs: Vec<(String, Commit)>,
+    pub saved: Vec<Saved>,
+    pub history: History,
     pub unmerged: Vec<Unmerged>,
+    /// The user's own ignore rules.
+    pub excludes: String,
+}
+
+/// What is in the worktree before a checkout.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum CheckoutFiles {
+    Nothing,
+    /// This commit, with no edits.
+    Commit(Commit),
+    /// An agent's work, which must stay as it is.
+    Edited,
+}
+
+/// What a sandbox must know about the commits in a pack.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct History {
+    /// The commits that come with their files.
+    pub complete: Vec<Commit>,
+    /// Each commit that comes without its files, and a copy of it with an empty tree for git to show in its place.
+    pub stand_ins: Vec<(Commit, Commit)>,
+    /// The commits whose parents are left out.
+    pub shallow: Vec<Commit>,
+    /// Each tag's full name, and the object that it names.
+    pub tags: Vec<(String, String)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -123,18 +161,41 @@ pub struct Iteration {
     pub progress_file: String,
     /// The issue's own entry at the end of the log, if the agent may reword it.
     pub own_entry: Option<String>,
-    /// The coordinator has this commit and all behind it.
-    pub known: Commit,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Iterated {
+    pub notes: Notes,
+    /// The agent's final text, or what went wrong, as words that follow "the agent".
+    pub said: Result<String, String>,
+    pub strain: Strain,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckpointOrder {
+    /// The issue's branch, and the target's, by their short names.
+    pub branch: String,
+    pub target: String,
+    /// Where the two stood when the iteration began.
+    pub start: Commit,
+    pub base: Commit,
+    /// The sandbox was given a merge in progress.
+    pub is_merging: bool,
+    /// What the agent had saved before the iteration. The coordinator has it already.
+    pub saved: Vec<Commit>,
+    /// The agent says that the issue is done.
+    pub claimed: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub head: Commit,
     pub unmerged: Vec<Unmerged>,
-    pub notes: Notes,
-    /// The agent's final text, or what went wrong, as words that follow "the agent".
-    pub said: Result<String, String>,
-    pub strain: Strain,
+    pub saved: Vec<Saved>,
+    /// What had to be moved or left out, in words for the next iteration.
+    pub remarks: Vec<String>,
+    /// The agent left new work that is not on its branch, and may believe that it is.
+    pub has_loose_work: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -142,8 +203,6 @@ pub struct Exit {
     /// As a shell gives it: 128 plus the signal, if one ended it.
     pub status: i32,
     pub cpu_seconds: f64,
-    /// The sandbox's clock when it began, in seconds since 1970.
-    pub began: u64,
     pub strain: Strain,
 }
 

@@ -1,5 +1,6 @@
-//! What Atoll keeps in `.git/atoll/`, besides git objects: a database, transcripts and the run's lock.
+//! What Atoll keeps in `.git/atoll/`, besides git objects: a database, transcripts, checks' output and the run's lock.
 
+pub mod check_outputs;
 mod lock;
 pub mod transcripts;
 
@@ -17,14 +18,25 @@ use crate::core::{
 };
 
 /// The version of all that is in `.git/atoll/`. Raise it only with a migration and a fixture.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 const SCHEMA: &str = "
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, json TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS requests (id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL, json TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS memos (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-    PRAGMA user_version = 1;
+    PRAGMA user_version = 2;
+    COMMIT;";
+
+/// Format 2 has several kinds of objection to a change, where format 1 had only conflict markers.
+const FROM_FORMAT_1: &str = "
+    BEGIN IMMEDIATE;
+    UPDATE records SET json = json_set(json, '$.setback', json_object(
+        'kind', 'objections',
+        'objections', json_array(json_object('kind', 'markers', 'paths', json -> '$.setback.paths')),
+        'fingerprint', ''
+    )) WHERE json ->> '$.setback.kind' = 'markers';
+    PRAGMA user_version = 2;
     COMMIT;";
 
 pub struct Database(Connection);
@@ -50,6 +62,8 @@ impl Database {
             } else if format == 0 {
                 connection.pragma_update(None, "journal_mode", "wal")?;
                 connection.execute_batch(SCHEMA)?;
+            } else if format == 1 {
+                connection.execute_batch(FROM_FORMAT_1)?;
             }
             connection.pragma_update(None, "synchronous", "normal")?;
             Ok(Self(connection))

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use walkdir::WalkDir;
 
-use super::worktree::{self, append};
+use super::worktree::{Worktree, append};
 use crate::link::{KIT, Report, WORKTREE};
 
 const OWN_ID: u32 = 10001;
@@ -28,7 +28,7 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
     let user = user(image_user)?;
     // Whatever the image keeps there would be committed as the agent's work.
     _ = fs::rename(WORKTREE, format!("{WORKTREE}.image"));
-    worktree::init(Path::new(WORKTREE))?;
+    Worktree::at(WORKTREE).init()?;
     for folder in [&user.home, Path::new(WORKTREE)] {
         fs::create_dir_all(folder)?;
         for entry in WalkDir::new(folder).same_file_system(true) {
@@ -51,7 +51,7 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
 pub fn settle_in() -> Result<()> {
     _ = fs::remove_dir_all(Path::new(KIT).join("parcel"));
     fs::create_dir_all(std::env::var("HOME")?).context("cannot make a home")?;
-    worktree::init(Path::new(WORKTREE))?;
+    Worktree::at(WORKTREE).init()?;
     // A volume belongs to root, and git distrusts a worktree that is someone else's.
     answers(Command::new("git").args(["config", "--global", "--add", "safe.directory", WORKTREE]).current_dir("/"))?;
     trust_own_certificates()

@@ -1,17 +1,17 @@
 //! `atoll worker`: what runs in a sandbox. It does as the link orders, and exits when the link closes.
 
+mod checkout;
+mod checkpoint;
 mod install;
 pub mod lfs;
 pub mod pod;
-mod residue;
+mod setup_artifacts;
+mod setup_inputs;
+pub mod signals;
 mod strain;
 mod worktree;
 
-use std::{
-    process::Stdio,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{fs, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
@@ -22,27 +22,43 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
+use self::{
+    setup_artifacts::PreparedFile,
+    setup_inputs::SetupWatch,
+    worktree::{EXCLUDES, Worktree},
+};
 use crate::{
     agent::{self, Agent, Voice, process::Launcher},
-    core::{
-        progress,
-        signal::{self, Signal},
-    },
-    link::{self, Checkpoint, Dialer, Exit, Iteration, Link, Order, Report, WORKTREE},
+    core::progress,
+    link::{self, CheckpointOrder, Dialer, Exit, Iterated, Iteration, Link, Order, Report, WORKTREE},
 };
 
 struct Worker {
     link: Link<Report, Order>,
     launcher: Launcher,
     agent: Option<Box<dyn Agent>>,
+    worktree: Worktree,
+    setup_watch: Option<SetupWatch>,
+    prepared: Vec<PreparedFile>,
+    /// The rules that hide what `setup` and `prepare` left, in case the agent deletes the git directory.
+    excludes: Vec<u8>,
 }
 
 pub async fn run() -> Result<()> {
+    signals::shield()?;
     let stdio = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
     let port = TcpListener::bind(link::PORT).await.context("cannot listen on the sandbox's loopback")?;
     let (link, dialer) = link::connect(stdio, || std::process::exit(0)).await?;
     tokio::spawn(forward(port, dialer));
-    let mut worker = Worker { link, launcher: Launcher::default(), agent: None };
+    let mut worker = Worker {
+        link,
+        launcher: Launcher::default(),
+        agent: None,
+        worktree: Worktree::at(WORKTREE),
+        setup_watch: None,
+        prepared: Vec::new(),
+        excludes: Vec::new(),
+    };
     loop {
         let order = worker.link.receiver.next().await?;
         if let Err(error) = worker.obey(order).await {
@@ -76,12 +92,26 @@ impl Worker {
                 self.launcher = Launcher::new(variables);
             }
             Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.apart()).await?),
-            Order::Checkout(checkout) => worktree::check_out(&checkout, self.receive().await?).await?,
+            Order::Checkout(order) => {
+                let pack = self.receive().await?;
+                checkout::check_out(&self.worktree, &order, pack).await?;
+            }
+            Order::WriteFile { path } => {
+                let mut content = self.receive().await?;
+                std::io::copy(&mut content, &mut fs::File::create(path)?)?;
+            }
             Order::AddLargeFiles => tar::Archive::new(self.receive().await?).unpack(format!("{WORKTREE}/.git"))?,
             Order::Run { command, folder } => report = Report::Exited(self.run(&command, &folder).await?),
-            Order::AfterSetup { since } => report = Report::Copied(residue::tidy(since).await?),
-            Order::Settle => worktree::settle().await?,
-            Order::Iterate(iteration) => return self.iterate(iteration).await,
+            Order::BeforeSetup => self.setup_watch = Some(SetupWatch::start(&self.worktree).await?),
+            Order::AfterSetup => {
+                let watch = self.setup_watch.take().context("`setup` was not watched")?;
+                report = Report::SetupInputs(watch.finish(&self.worktree).await?);
+                setup_artifacts::after_setup(&self.worktree).await?;
+            }
+            Order::AfterPrepare => self.prepared = setup_artifacts::after_prepare(&self.worktree).await?,
+            Order::Settle => self.worktree.age_files().await?,
+            Order::Iterate(iteration) => report = Report::Iterated(self.iterate(iteration).await?),
+            Order::Checkpoint(order) => return self.checkpoint(&order).await,
             Order::Collect { paths } => return self.collect(&paths).await,
             // These were meant for something that has ended since.
             Order::Stop | Order::Data(_) => return Ok(()),
@@ -89,8 +119,9 @@ impl Worker {
         self.link.sender.send(report).await
     }
 
-    /// One turn of the loop: run the agent afresh, commit what it left, and send the commits and notes out.
-    async fn iterate(&mut self, iteration: Iteration) -> Result<()> {
+    /// Runs the agent once, with a fresh context, and ends all that it started.
+    async fn iterate(&mut self, iteration: Iteration) -> Result<Iterated> {
+        self.excludes = fs::read(self.worktree.git_path(EXCLUDES)).unwrap_or_default();
         let agent = self.agent.as_mut().context("no agent was started")?;
         let log = || std::fs::read(format!("{WORKTREE}/{}", iteration.progress_file)).unwrap_or_default();
         let (log_before, gauge) = (log(), strain::Gauge::new());
@@ -113,16 +144,28 @@ impl Worker {
         }
         let strain = gauge.strain();
         let notes = progress::measure(&log_before, &log(), iteration.own_entry.as_deref());
-        let claimed = said.as_deref().is_ok_and(|said| signal::read(said) == Some(Signal::Complete));
-        let (head, unmerged) = worktree::commit_all(claimed).await?;
-        let pack = worktree::pack(head, iteration.known).await?;
-        self.link.sender.send(Report::Checkpoint(Checkpoint { head, unmerged, notes, said, strain })).await?;
+        Ok(Iterated { notes, said, strain })
+    }
+
+    async fn checkpoint(&mut self, order: &CheckpointOrder) -> Result<()> {
+        if !checkpoint::has_repository(&self.worktree, order) {
+            let git_dir = self.worktree.root.join(".git");
+            if git_dir.is_dir() {
+                fs::remove_dir_all(git_dir)?;
+            } else if git_dir.exists() {
+                fs::remove_file(git_dir)?;
+            }
+            self.worktree.init()?;
+            fs::write(self.worktree.git_path(EXCLUDES), &self.excludes)?;
+            return self.link.sender.send(Report::RepositoryLost).await;
+        }
+        let (checkpoint, pack) = checkpoint::make(&self.worktree, order, &self.prepared).await?;
+        self.link.sender.send(Report::Checkpoint(checkpoint)).await?;
         self.link.sender.send_data(tokio::fs::File::from_std(pack)).await
     }
 
     async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {
         let (gauge, launcher) = (strain::Gauge::new(), self.launcher.apart());
-        let began = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs();
         // The shell finds the program, and words its absence as people expect.
         let mut shell = launcher.command("sh");
         shell.args(["-c", "exec \"$@\"", "sh"]).args(command).current_dir(format!("{WORKTREE}/{folder}"));
@@ -164,12 +207,7 @@ impl Worker {
         };
         let status = tokio::select! { status = finish => status?, ended = feed => return ended };
         tokio::spawn(output.for_each(|_| async {}));
-        Ok(Exit {
-            status: agent::process::code(status),
-            cpu_seconds: gauge.cpu_seconds(),
-            began,
-            strain: gauge.strain(),
-        })
+        Ok(Exit { status: agent::process::code(status), cpu_seconds: gauge.cpu_seconds(), strain: gauge.strain() })
     }
 
     async fn collect(&mut self, paths: &[String]) -> Result<()> {

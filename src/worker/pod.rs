@@ -50,6 +50,7 @@ pub async fn run(arguments: &[String]) -> Result<()> {
 
 /// Runs the worker until it exits, or the coordinator goes away or falls silent.
 async fn keep() -> Result<()> {
+    super::signals::shield()?;
     install::settle_in()?;
     prctl::set_child_subreaper(true)?;
     let mut worker = Command::new("sh");

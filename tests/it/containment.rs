@@ -53,10 +53,10 @@ fn a_container_has_no_mount_network_or_log() {
     let repo = Repo::new(1, "gate in; exit 1");
     let (mut gate, _run) = (Gate::open_to(&repo), repo.spawn(&[]));
     let _held = gate.wait_for("in");
-    let format = "{{.Mounts}} {{.HostConfig.NetworkMode}} {{.HostConfig.LogConfig.Type}} {{.HostConfig.Init}} {{.HostConfig.PidsLimit}}";
+    let format = "{{.Mounts}} {{.HostConfig.NetworkMode}} {{.HostConfig.LogConfig.Type}} {{.HostConfig.PidsLimit}}";
     let seen = repo
         .sh(&format!("docker inspect -f '{format}' {} 2>/dev/null | grep . | sort -u", repo.containers().join(" ")));
-    assert_eq!(seen, "[] none none true 2048");
+    assert_eq!(seen, "[] none none 2048");
 }
 
 #[test]
@@ -116,15 +116,15 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
     let agent = r#"
         blob=$(echo x | git hash-object -w --stdin); tree=$(printf '100644 blob %s\tconfig\n' $blob | git mktree)
         case $n in
-        1) name=.GiT ;; 2) name=.. ;; 3) name=$(printf 'a\033[2Jb') ;;
-        5) name=fine ;;
+        1) name=.GiT ;; 2) name=.. ;; 3) name=fine ;;
         4) name=bomb; for depth in 1 2 3 4 5 6 7 8 9; do tree=$(for i in 0 1 2 3 4 5 6 7 8 9; do printf '040000 tree %s\t%s\n' $tree $i; done | git mktree); done ;;
         esac
         head=$(git commit-tree -p HEAD -m Evil $( (git ls-tree HEAD; printf '040000 tree %s\t%s\n' $tree "$name") | git mktree))
-        if [ $n = 5 ]; then head=$(git cat-file commit $head | sed "2a parent $SECRET" | git hash-object -wt commit --stdin); echo $head >>.git/shallow; fi
-        printf '#!/bin/sh\ncase "$*" in *status*) printf "\\043 branch.oid %s" ;; *) exec /usr/bin/git "$@" ;; esac' $head >/usr/local/bin/git
+        if [ $n = 3 ]; then head=$(git cat-file commit $head | sed "2a parent $SECRET" | git hash-object -wt commit --stdin); echo $head >>.git/shallow; fi
+        git update-ref HEAD $head
+        printf '#!/bin/sh\ncase "$*" in *status*) ;; *) exec /usr/bin/git "$@" ;; esac' >/usr/local/bin/git
         chmod +x /usr/local/bin/git; echo '<promise>COMPLETE</promise>'"#;
-    let repo = Repo::new(5, agent);
+    let repo = Repo::new(4, agent);
     repo.write("Dockerfile", format!("FROM {}\nRUN chmod 777 /usr/local/bin", crate::support::repo::IMAGE));
     repo.write(
         "atoll.toml",
@@ -134,10 +134,8 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
     repo.set(&format!("limits.issue_iterations = 1\nsandbox.env.SECRET = '{secret}'"))
         .atoll(&[])
         .expect(3)
-        .says("5 parked");
-    for (issue, cause) in
-        [(1, "hasDotgit"), (2, "hasDotdot"), (3, "control character"), (4, "paths change"), (5, "never given")]
-    {
+        .says("4 parked");
+    for (issue, cause) in [(1, "hasDotgit"), (2, "hasDotdot"), (3, "never given"), (4, "paths change")] {
         let reason = repo.status(issue)["reason"].to_string();
         assert!(reason.contains("refused") && reason.contains(cause), "{reason}");
     }
@@ -187,15 +185,19 @@ fn each_limit_ends_in_its_own_message_while_other_work_goes_on() {
 }
 
 #[test]
-fn a_check_that_hangs_or_kills_its_worker_is_red() {
-    let repo = Repo::new(
-        2,
-        r#"case $n in 1) echo 'sleep 1000' ;; 2) echo 'kill -9 -1; sleep 1000' ;; esac >"test-$n"; finish"#,
-    );
-    repo.set(
-        "verify = 'cat test-* 2>/dev/null | sh'\nworkers = 1\nlimits = { issue_iterations = 1, verify_timeout = '5s' }",
-    );
-    repo.atoll(&[]).expect(3).says("the check ran out of time after 5s").says("the check kept breaking its sandbox");
+fn a_check_that_hangs_or_keeps_losing_its_sandbox_is_red() {
+    let agent = r#"case $n in 1) echo 'sleep 1000' ;; 2) echo 'curl -s $GATE/check' ;; esac >"test-$n"; finish"#;
+    let repo = Repo::new(2, agent);
+    repo.set("verify = 'cat test-* 2>/dev/null | sh'\nlimits = { issue_iterations = 1, verify_timeout = '5s' }");
+    let mut gate = Gate::open_to(&repo);
+    repo.atoll(&["--issue", "1"]).expect(3).says("the check ran out of time after 5s");
+
+    let mut run = repo.set("limits.verify_timeout = '5m'").spawn(&["--issue", "2"]);
+    for _ in 0..6 {
+        let _checking = gate.wait_for("check");
+        repo.sh(&format!("docker kill {} || true", repo.containers().join(" ")));
+    }
+    run.finish().expect(3).says("the check kept breaking its sandbox");
     assert_eq!(repo.sh("git rev-list --count main"), "1");
 }
 

@@ -138,17 +138,34 @@ fn a_backlog_lands_whole_through_random_kills() {
     assert_eq!(repo.containers(), [""; 0]);
 }
 
-#[test]
-fn a_store_of_format_1_opens_whole_and_a_newer_one_is_refused() {
-    let repo = Repo::new(3, SIMPLE);
+fn with_store(fixture: &str) -> (Repo, rusqlite::Connection) {
+    let repo = Repo::new(4, SIMPLE);
     std::fs::create_dir(repo.path.join(".git/atoll")).unwrap();
     let database = rusqlite::Connection::open(repo.path.join(".git/atoll/state.db")).unwrap();
-    database.execute_batch(include_str!("../fixtures/store-1.sql")).unwrap();
+    database.execute_batch(fixture).unwrap();
+    (repo, database)
+}
+
+#[test]
+fn a_store_of_format_1_opens_whole() {
+    let (repo, database) = with_store(include_str!("../fixtures/store-1.sql"));
+    let markers = r#"{"number":4,"iterations":1,"setback":{"kind":"markers","paths":["a","b"]}}"#;
+    database.execute("INSERT INTO records VALUES ('#4 Issue 4', ?)", [markers]).unwrap();
     let parked = repo.status(1);
     assert_eq!((&parked["reason"], &parked["notes"]), (&json!("the agent asks: Which port?"), &json!("- learned\n")));
     assert_eq!((&parked["tasks"][0]["done"], &parked["usage"]["input_tokens"]), (&json!(true), &json!(900)));
     assert_eq!(repo.status(2)["state"], "proposed");
     assert_eq!(repo.status(3)["state"], "ready");
-    database.pragma_update(None, "user_version", 2).unwrap();
-    repo.atoll(&[]).expect(2).says("format 2").says("upgrade");
+    assert_eq!(repo.status(4)["reason"], "it leaves conflict markers in a, b");
+}
+
+#[test]
+fn a_store_of_format_2_opens_whole_and_a_newer_one_is_refused() {
+    let (repo, database) = with_store(include_str!("../fixtures/store-2.sql"));
+    repo.atoll(&["--dry-run"]).expect(0).says("a stash: Half done").says("A bisect was reset.").says("dist/");
+    let held = "it adds files that the target ignores: .env; it changes protected paths: Makefile";
+    assert_eq!(repo.status(2)["reason"], held);
+    assert_eq!(repo.status(3)["state"], "parked");
+    database.pragma_update(None, "user_version", 3).unwrap();
+    repo.atoll(&[]).expect(2).says("format 3").says("upgrade");
 }

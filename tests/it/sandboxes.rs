@@ -28,6 +28,8 @@ on_both!(
     exec_passes_streams_and_status_after_setup,
     a_service_answers_on_loopback,
     memory_has_a_limit,
+    shared_memory_is_large_enough_for_a_browser,
+    an_agent_that_signals_its_parent_loses_nothing,
     a_backlog_lands_and_checks_never_see_a_stale_copy,
 );
 
@@ -83,6 +85,16 @@ fn a_service_answers_on_loopback(repo: &mut Repo) {
     assert_eq!(exec(repo, "curl -sf http://127.0.0.1:8000/word").expect(0).stdout, "costs $$5 $(HOME)\n");
     repo.set("services.web.command = ['sh', '-c', 'echo no such database >&2; exit 1']");
     exec(repo, "true").expect(2).says("the service web exited").says("no such database");
+}
+
+fn shared_memory_is_large_enough_for_a_browser(repo: &mut Repo) {
+    exec(repo, "head -c 1100M /dev/zero >/dev/shm/pages").expect(0);
+}
+
+fn an_agent_that_signals_its_parent_loses_nothing(repo: &mut Repo) {
+    repo.write("agent.sh", repo.read("agent.sh").replace(SIMPLE, &format!("kill $PPID; kill -HUP $PPID; {SIMPLE}")));
+    repo.commit("Signal");
+    repo.atoll(&["--issue", "1"]).expect(0).lacks("last checkpoint");
 }
 
 fn memory_has_a_limit(repo: &mut Repo) {

@@ -65,9 +65,10 @@ fn a_commit_that_they_reset_away_does_not_come_back() {
 
 #[test]
 fn verified_work_waits_on_a_branch_while_their_files_are_in_the_way() {
-    for (in_the_way, their_file) in
-        [("echo mine >>progress.txt", "progress.txt"), ("echo file-1 >>.git/info/exclude; echo mine >file-1", "file-1")]
-    {
+    for (in_the_way, their_file) in [
+        ("echo mine >>progress.txt", "progress.txt"),
+        ("printf '.gitignore\\nfile-1' >.gitignore; echo mine >file-1", "file-1"),
+    ] {
         let repo = Repo::new(2, SIMPLE);
         repo.sh(in_the_way);
         repo.atoll(&["--workers", "1"])

@@ -111,6 +111,7 @@ impl Daemon {
             security_opt: Some(vec!["no-new-privileges".into()]),
             memory: Some(sandbox.memory.0 as i64),
             memory_swap: Some(sandbox.memory.0 as i64),
+            shm_size: Some(sandbox.shared_memory().0 as i64),
             nano_cpus: cpus.map(|cpus| (cpus * 1e9) as i64),
             pids_limit: Some(sandbox.processes.into()),
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
@@ -137,7 +138,8 @@ impl Daemon {
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
-            host_config: Some(HostConfig { init: Some(true), shm_size: Some(512 << 20), ..host }),
+            // As the first process, the worker cannot be killed from inside.
+            host_config: Some(HostConfig { init: Some(false), ..host }),
             ..body
         }
     }

@@ -150,10 +150,11 @@ impl Cluster {
             volumes.push(json!({ "name": name, kind: source }));
             json!({ "name": name, "mountPath": place })
         };
+        let shared_memory = self.config.sandbox.shared_memory().0.to_string();
         let mut mounts = vec![
             mount("kit", KIT, "emptyDir", json!({})),
             mount("work", WORKTREE, "emptyDir", json!({})),
-            mount("shm", "/dev/shm", "emptyDir", json!({ "medium": "Memory", "sizeLimit": "512Mi" })),
+            mount("shm", "/dev/shm", "emptyDir", json!({ "medium": "Memory", "sizeLimit": shared_memory })),
         ];
         let (mut annotations, mut nodes) = (json!({ "atoll.repo": self.owner.repo }), kubernetes.node_selector.clone());
         nodes.entry("kubernetes.io/os".into()).or_insert("linux".into());

@@ -1,0 +1,128 @@
+//! Turning whatever state an agent left its repository in into commits that can leave the sandbox.
+//!
+//! Afterwards the branch is checked out and no operation is in progress, except a merge of the target that
+//! is still unresolved. So the next iteration finds the same, in this sandbox or in a new one. All that had to be
+//! moved or left out is told in remarks, which go into the next prompt.
+
+mod branch;
+mod files;
+mod operations;
+mod other_checkouts;
+mod saved;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::Seek,
+};
+
+use anyhow::{Context, Result};
+use walkdir::WalkDir;
+
+use super::{
+    setup_artifacts::PreparedFile,
+    worktree::{Worktree, input, output},
+};
+use crate::{
+    core::commit::Commit,
+    git::Objects,
+    link::{Checkpoint, CheckpointOrder},
+};
+
+struct Checkpointer<'a> {
+    worktree: &'a Worktree,
+    objects: Objects,
+    order: &'a CheckpointOrder,
+    prepared: &'a [PreparedFile],
+    /// The folders of linked worktrees and clones inside the worktree, which are no part of the change.
+    other_checkouts: Vec<String>,
+    /// Refs that are saved, but whose work the agent cannot have meant to be on its branch.
+    set_apart: HashSet<String>,
+    remarks: Vec<String>,
+    /// Something that the agent may have meant to be on its branch is in no commit at all.
+    has_lost_files: bool,
+}
+
+/// Whether the git directory still holds what the iteration began with.
+pub fn has_repository(worktree: &Worktree, order: &CheckpointOrder) -> bool {
+    worktree.objects().and_then(|objects| objects.tree_of(order.start)).is_ok()
+}
+
+/// Returns the checkpoint, and a pack of the objects that the coordinator lacks.
+pub async fn make(
+    worktree: &Worktree,
+    order: &CheckpointOrder,
+    prepared: &[PreparedFile],
+) -> Result<(Checkpoint, File)> {
+    remove_stale_locks(worktree)?;
+    let mut checkpointer = Checkpointer {
+        worktree,
+        objects: worktree.objects()?,
+        order,
+        prepared,
+        other_checkouts: Vec::new(),
+        set_apart: HashSet::new(),
+        remarks: Vec::new(),
+        has_lost_files: false,
+    };
+    let checkpoint = checkpointer.run().await?;
+    let pack = checkpointer.pack(&checkpoint).await?;
+    Ok((checkpoint, pack))
+}
+
+/// Every process of the agent's has ended, so no lock has an owner.
+fn remove_stale_locks(worktree: &Worktree) -> Result<()> {
+    let entries = WalkDir::new(worktree.root.join(".git")).into_iter();
+    for entry in entries.filter_entry(|entry| entry.file_name() != "objects").flatten() {
+        if entry.path().extension().is_some_and(|extension| extension == "lock") {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+impl Checkpointer<'_> {
+    async fn run(&mut self) -> Result<Checkpoint> {
+        self.save_linked_worktrees().await?;
+        self.end_operation().await?;
+        self.return_to_branch().await?;
+        let (mut head, unmerged) = self.commit_edits().await?;
+        let mut saved = self.list_saved(head).await?;
+        self.leave_out_what_cannot_be_kept(&mut head, &mut saved).await?;
+        let has_loose_work = self.has_lost_files || saved.iter().any(|one| self.is_loose(one, head));
+        Ok(Checkpoint { head, unmerged, saved, remarks: std::mem::take(&mut self.remarks), has_loose_work })
+    }
+
+    /// The coordinator has these commits, and all behind them.
+    fn known(&self) -> Vec<Commit> {
+        let saved = self.order.saved.iter().filter(|&&commit| self.objects.tree_of(commit).is_ok());
+        [self.order.start, self.order.base].into_iter().chain(saved.copied()).collect()
+    }
+
+    /// An empty file if there is nothing new.
+    async fn pack(&self, checkpoint: &Checkpoint) -> Result<File> {
+        let known = self.known();
+        let tips = checkpoint.saved.iter().map(|one| one.commit).chain([checkpoint.head]);
+        let mut range: String = tips.filter(|tip| !known.contains(tip)).map(|tip| format!("{tip}\n")).collect();
+        let mut pack = tempfile::tempfile()?;
+        if !range.is_empty() {
+            range.extend(known.iter().map(|commit| format!("^{commit}\n")));
+            let mut git = self.worktree.command(&["pack-objects", "-q", "--revs", "--stdout", "--window=0"]);
+            output(git.stdin(input(range)?).stdout(pack.try_clone()?)).await?;
+            pack.rewind()?;
+        }
+        Ok(pack)
+    }
+
+    fn head(&self) -> Result<Commit> {
+        self.objects.resolve("HEAD").context("the sandbox has no commit checked out")
+    }
+
+    fn remark(&mut self, remark: String) {
+        if !self.remarks.contains(&remark) {
+            self.remarks.push(remark);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! An agent's work outlives its sandbox, and its next prompt says what became of it. The states that git can be left
+//! in are tested beside the code, in `worker/checkpoint`.
+
+use crate::support::repo::Repo;
+
+/// Runs `first`, ends the run, collects garbage, and runs `second` in a new sandbox.
+fn across_runs(first: &str, second: &str) -> Repo {
+    let repo = Repo::new(1, &format!("if [ $ATOLL_ITERATION = 1 ]; then {first}; else {second}; fi"));
+    repo.set("limits.issue_iterations = 2").atoll(&["--max-iterations", "1"]).expect(3);
+    repo.atoll(&["clean"]).expect(0);
+    repo.atoll(&[]).expect(0);
+    repo
+}
+
+#[test]
+fn a_stash_and_a_side_branch_are_in_the_next_sandbox_and_its_prompt() {
+    let first = "git switch -qc side; touch one; note once; git add -A; git commit -qm One; git switch -q -
+        touch two; git stash -qum Two";
+    let second = r#"case $prompt in *"a stash: On atoll/issue-1: Two"*'the branch `side`: One'*)
+        git merge -q side; git stash pop -q; finish ;; esac"#;
+    assert_eq!(across_runs(first, second).sh("ls one two"), "one\ntwo");
+}
+
+#[test]
+fn a_huge_file_costs_neither_the_commits_nor_the_notes_beside_it() {
+    let first = "touch one; note kept; truncate -s 600M dump; git add one progress.txt; git commit -qm One";
+    let second = r#"case $prompt in *'"dump" was not kept'*) finish ;; esac"#;
+    assert_eq!(across_runs(first, second).sh("ls one; grep -c kept progress.txt"), "one\n1");
+}
+
+#[test]
+fn a_git_directory_that_was_deleted_is_put_back() {
+    for damage in ["rm -rf .git", "rm -rf .git; git init -q"] {
+        let second = r#"case $prompt in *'`.git` had been deleted'*) git log main; finish ;; esac"#;
+        let repo = across_runs(&format!("touch one; rm progress.txt; {damage}"), second);
+        assert_eq!(repo.sh("git diff --name-only main~ main"), "one");
+    }
+}
+
+#[test]
+fn no_signal_from_an_agent_ends_the_worker() {
+    let signals =
+        "for signal in TERM INT HUP STOP KILL; do kill -$signal $PPID; done; echo noise >/proc/1/fd/1 || true";
+    let repo = across_runs(&format!("touch one; {signals}; kill -9 -1 || true; touch two"), "finish");
+    assert_eq!(repo.sh("ls one two"), "one\ntwo");
+}
+
+#[test]
+fn a_claim_that_forgets_a_stash_gets_one_reminder() {
+    let agent = r#"case $prompt in *"was not on its branch"*) git stash pop -q ;; *) touch one; git stash -qu; touch two ;; esac; finish"#;
+    let repo = Repo::new(1, agent);
+    repo.atoll(&[]).expect(0);
+    assert_eq!(repo.sh("git diff --name-only main~ main"), "one\ntwo");
+}
