@@ -50,7 +50,7 @@ pub async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
     let login = login(&repository, url, args).await;
     let git = |args: &[&str]| Remote::with_login(repository.git(args), login.as_ref().ok());
     let fetch = async {
-        git(&["fetch", "-q", "--no-tags", "origin"]).expendable().run().await?;
+        git(&["fetch", "-q", "origin"]).expendable().run().await?;
         git(&["remote", "set-head", "origin", "--auto"]).expendable().run().await
     };
     let fetched = tokio::time::timeout(FETCH_TIMEOUT, fetch).await.context("it does not answer").flatten();
