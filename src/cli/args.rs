@@ -11,6 +11,7 @@ use crate::{
         config::{AgentKind, Mode, Provider, ProviderKind, TrackerKind, Verify, WebUrl, WireApi},
         issue::Number,
         mistake::mistake,
+        secrets::Overrides,
     },
 };
 
@@ -25,6 +26,11 @@ pub struct Cli {
     /// Act as if started in this folder
     #[arg(short = 'C', long, global = true, value_name = "DIR")]
     pub working_dir: Option<PathBuf>,
+    /// Accept, and remember, where atoll.toml sends secrets; with `exec`, also what it allows the sandbox
+    ///
+    /// ATOLL_TRUST=1 accepts the same for one process, and stores nothing.
+    #[arg(long, global = true)]
+    pub trust: bool,
     #[command(flatten)]
     pub run: Run,
     #[command(subcommand)]
@@ -240,9 +246,6 @@ pub struct Exec {
     /// Where to copy them to
     #[arg(long, value_name = "DIR", default_value = ".")]
     pub output_dir: PathBuf,
-    /// Approve what this checkout's atoll.toml opens up, without asking
-    #[arg(long)]
-    pub trust: bool,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<String>,
 }
@@ -252,6 +255,15 @@ fn set<T>(setting: &mut Option<T>, flag: Option<T>) {
 }
 
 impl Settings {
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            provider_type: self.provider_type.is_some(),
+            provider_base_url: self.provider_base_url.is_some(),
+            provider_api_key_env: self.provider_api_key_env.is_some(),
+            tracker_kind: false,
+        }
+    }
+
     pub fn apply(self, project: &mut Project) -> Result<()> {
         let (root, here) = (project.repository.root.canonicalize()?, std::env::current_dir()?.canonicalize()?);
         let from_root = |file: PathBuf| {

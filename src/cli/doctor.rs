@@ -1,4 +1,4 @@
-//! `atoll doctor`: tries each thing that a run needs, and says how to mend what fails. It spends nothing.
+//! `atoll doctor`: tries each thing that a run needs, and says how to fix what fails. It spends nothing.
 
 use anyhow::{Result, bail, ensure};
 
@@ -6,10 +6,11 @@ use super::{
     Exit,
     args::Settings,
     terminal::{Audience, say},
+    trust::Trust,
 };
 use crate::{
     coordinator::{Project, exec, supply},
-    core::{config::AgentKind, config::Size, text},
+    core::{config::AgentKind, config::Size, secrets::Purpose, text},
     sandbox,
 };
 
@@ -22,8 +23,12 @@ fn report(what: &str, finding: Result<String>) -> bool {
     finding.is_ok()
 }
 
-pub async fn doctor(settings: Settings) -> Result<Exit> {
+pub async fn doctor(settings: Settings, trust: Trust) -> Result<Exit> {
+    let overrides = settings.overrides();
     let project = super::project(settings).await?;
+    // Trying the model sends its key, and the image's own programs could use a registry's route.
+    let secrets = trust.check_secrets(&project, overrides, &[Purpose::Model, Purpose::Registry]);
+    let may_send = secrets.is_ok();
     let config = &project.config;
     let settings = project.check_settings().and_then(|()| project.prompter()).and_then(|_| project.protected());
     let backlog =
@@ -42,8 +47,9 @@ pub async fn doctor(settings: Settings) -> Result<Exit> {
             "engine",
             engine.map(|machine| format!("{}, {} of memory", text::count(machine.cpus, "CPU"), Size(machine.memory))),
         ),
-        has_engine && report("sandbox", sandbox(&project).await),
-        report("model", model(&project).await),
+        report("secrets", secrets.map(|()| "go only where you have allowed".into())),
+        may_send && has_engine && report("sandbox", sandbox(&project).await),
+        may_send && report("model", model(&project).await),
     ];
     Ok(if findings.contains(&false) { Exit::ERROR } else { Exit::DONE })
 }

@@ -7,6 +7,7 @@ use toml::Value;
 use super::{
     args::Settings,
     terminal::{self, Audience, say},
+    trust::{self, Trust},
 };
 use crate::{
     coordinator::{Project, exec},
@@ -23,7 +24,7 @@ const DOCKERFILE: &str = "atoll.Dockerfile";
 /// A package manager may be refused at an index first, and at its file store next.
 const SETUP_ROUNDS: usize = 6;
 
-pub async fn init(settings: Settings, yes: bool) -> Result<()> {
+pub async fn init(settings: Settings, yes: bool, trust: Trust) -> Result<()> {
     let mut project = super::project(settings.clone()).await?;
     project.repository.head().await?;
     let tracked = project.repository.git(["ls-files", "-z"]).text().await?;
@@ -40,8 +41,9 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
     create(&project, &project.prompt_file.to_string_lossy(), &render(include_str!("../../prompts/starter.md"))?)?;
     if project.path(config::FILE).exists() {
         say(format!("Kept {}.", config::FILE));
-        return Ok(());
+        return trust.check_secrets(&project, settings.overrides(), &[]);
     }
+    // From here on there is no file, so every setting is the user's own and needs no permission.
     propose(&mut project.config, &stacks, settings.agent);
     match (&project.config.sandbox.image, &languages[..]) {
         (Some(_), _) => {}
@@ -69,7 +71,7 @@ pub async fn init(settings: Settings, yes: bool) -> Result<()> {
     // Where the cure is not an edit, the file stays unwritten, so that `init` can simply run again.
     let fault = try_setup(&mut project, yes).await.context("atoll.toml was not written")?;
     create(&project, config::FILE, &settings_file(&project.config))?;
-    super::exec::approve(&project)?;
+    trust::accept_own_settings(&project)?;
     if let Some(fault) = fault {
         return Err(fault);
     }

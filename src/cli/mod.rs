@@ -11,16 +11,21 @@ mod run;
 mod screen;
 mod serve;
 mod terminal;
+mod trust;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{Cli, Command, Settings};
 use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
+use trust::Trust;
 
 use crate::{
     coordinator::Project,
-    core::mistake::{Mistake, mistake},
+    core::{
+        mistake::{Mistake, mistake},
+        secrets::Overrides,
+    },
     git::{Repository, land},
 };
 
@@ -65,8 +70,9 @@ pub fn main() -> ExitCode {
 /// A flag of a run that comes before a subcommand would be swallowed, so it is refused.
 fn parse() -> Cli {
     let matches = Cli::command().get_matches();
+    let is_global = |id: &clap::Id| ["working_dir", "trust"].contains(&id.as_str());
     let is_typed =
-        |id: &&clap::Id| *id != "working_dir" && matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+        |id: &&clap::Id| !is_global(id) && matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
     if let Some(name) = matches.subcommand_name().filter(|_| matches.ids().any(|id| is_typed(&id))) {
         Cli::command().error(clap::error::ErrorKind::ArgumentConflict, format!("flags go after `{name}`")).exit();
     }
@@ -98,14 +104,19 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         std::env::set_current_dir(folder)
             .map_err(|error| mistake(format!("cannot enter {}: {error}", folder.display()), "mend --working-dir"))?;
     }
-    let last_run = async || project(Settings::default()).await?.as_last_run();
+    let trust = if cli.trust { Trust::Accept } else { Trust::Ask };
+    let last_run = async || {
+        let project = project(Settings::default()).await?;
+        trust.check_secrets(&project, Overrides::default(), &[])?;
+        project.as_last_run()
+    };
     match cli.command.unwrap_or(Command::Run(cli.run)) {
-        Command::Run(args) => return run::run(args).await,
-        Command::Exec(args) => return exec::exec(args).await,
-        Command::Serve(args) => return serve::serve(args).await,
+        Command::Run(args) => return run::run(args, trust).await,
+        Command::Exec(args) => return exec::exec(args, trust).await,
+        Command::Serve(args) => return serve::serve(args, trust).await,
         Command::Demo { folder, ui } => return demo::demo(folder, ui).await,
-        Command::Doctor(settings) => return doctor::doctor(settings).await,
-        Command::Init { settings, yes } => init::init(settings, yes).await?,
+        Command::Doctor(settings) => return doctor::doctor(settings, trust).await,
+        Command::Init { settings, yes } => init::init(settings, yes, trust).await?,
         Command::Status { issue, json } => issue::status(&last_run().await?, issue, json).await?,
         Command::Logs { issue, follow } => issue::logs(&last_run().await?, issue, follow).await?,
         Command::Retry { issue, note } => issue::retry(&last_run().await?, issue, note).await?,

@@ -7,40 +7,47 @@ use super::{
     args::{Run, Ui},
     init, project, screen,
     terminal::{self, Audience},
+    trust::{self, Trust},
 };
 use crate::{
     coordinator::{self, Halt, Lifetime, Project},
     core::{
         config::{self, TrackerKind},
         schedule::Stage,
+        secrets::{Overrides, Purpose},
         text,
     },
     store::transcripts::Transcripts,
     ui::{report, tui::View},
 };
 
-pub async fn run(args: Run) -> Result<Exit> {
+pub async fn run(args: Run, trust: Trust) -> Result<Exit> {
     if args.init {
-        return init::init(args.settings, false).await.map(|()| Exit::DONE);
+        return init::init(args.settings, false, trust).await.map(|()| Exit::DONE);
     }
     let mut project = project(args.settings.clone()).await?;
+    let overrides = Overrides { tracker_kind: args.refresh_issues_azdo, ..args.settings.overrides() };
     if args.refresh_issues || args.refresh_issues_azdo {
         project.config.tracker.kind =
             args.refresh_issues_azdo.then_some(TrackerKind::Azure).or(project.config.tracker.kind);
+        trust.check_secrets(&project, overrides, &[Purpose::Tracker])?;
         return project.refresh_issues().await.map(terminal::say).map(|()| Exit::DONE);
     }
     if args.list_models {
+        trust.check_secrets(&project, overrides, &[Purpose::Model])?;
         return project.models().await.map(|models| terminal::say(models.join("\n"))).map(|()| Exit::DONE);
     }
     let is_set_up = project.path(config::FILE).exists() || project.config.verify.is_some();
     if !is_set_up && terminal::confirm("This repository has no atoll.toml. Set Atoll up for it now?") {
-        init::init(args.settings.clone(), false).await?;
+        init::init(args.settings.clone(), false, trust).await?;
         project = super::project(args.settings).await?;
     }
     project.named = args.issue;
     if args.dry_run {
+        trust.check_secrets(&project, overrides, &[])?;
         return dry_run(&project).await.map(|()| Exit::DONE);
     }
+    trust.check_secrets(&project, overrides, &trust::purposes_of_run(&project))?;
     work(project, if args.json == Some(true) { Ui::Json } else { args.ui }).await
 }
 

@@ -12,13 +12,19 @@ use secrecy::ExposeSecret;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use super::{Exit, args::Serve, clone, demo, project, run, terminal};
+use super::{
+    Exit,
+    args::Serve,
+    clone, demo, project, run, terminal,
+    trust::{self, Trust},
+};
 use crate::{
     coordinator::{self, Events, Halt, Lifetime, Project},
     core::{
         config::{self, Mode, WebUrl},
         event::What,
         mistake::mistake,
+        secrets::{Overrides, Purpose},
     },
     env::variable,
     git::Repository,
@@ -37,7 +43,7 @@ enum Source {
     Demo(PathBuf),
 }
 
-pub async fn serve(args: Serve) -> Result<Exit> {
+pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     let listener = TcpListener::bind(&args.listen).await.map_err(|error| {
         mistake(format!("cannot listen on {}: {error}", args.listen), "name another HOST:PORT with --listen")
     })?;
@@ -46,7 +52,7 @@ pub async fn serve(args: Serve) -> Result<Exit> {
         None if args.demo => Source::Demo(std::path::absolute(DEMO_FOLDER)?),
         None => Source::Checkout,
     };
-    let state_dir = source.prepare(&args).await?.state_dir();
+    let state_dir = source.prepare(&args, trust).await?.state_dir();
     let given = variable("ATOLL_TOKEN");
     let token = given.as_deref().map_or_else(|| Token::kept_in(&state_dir), |token| Ok(Token(token.into())))?;
     let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
@@ -120,44 +126,64 @@ async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Event
 }
 
 impl Source {
-    /// Makes sure of a repository to keep the state in, and refuses what waiting would not mend.
-    async fn prepare(&self, args: &Serve) -> Result<Repository> {
+    /// Makes sure of a repository to keep the state in, and refuses what waiting would not fix.
+    async fn prepare(&self, args: &Serve, trust: Trust) -> Result<Repository> {
         let here = std::env::current_dir()?;
         match self {
             Self::Checkout => {
-                let project = project(args.settings.clone()).await?;
+                let project = self.open(args, trust).await?;
                 project.check_settings().map(|()| project.repository)
             }
-            Self::Demo(folder) if folder.join(".git").exists() => Repository::discover(folder).await,
-            Self::Demo(folder) => Ok(demo::make(Some(folder.clone())).await?.repository),
+            Self::Demo(folder) => {
+                if !folder.join(".git").exists() {
+                    demo::make(Some(folder.clone())).await?;
+                }
+                Ok(self.open(args, trust).await?.repository)
+            }
             Self::Clone(url) => clone::begin(&here, url).await,
         }
     }
 
-    /// The project as it is now, so that a mended setting takes effect on the next try.
+    /// The project as it is now, so that a fixed setting takes effect on the next try.
     async fn load(&self, args: &Serve, events: &Events) -> Result<Project> {
+        if let Self::Clone(url) = self {
+            clone::catch_up(url, args, events).await?;
+        }
+        // `--trust` was for the settings that the server started with, and not for whatever is pulled in later.
+        let mut project = self.open(args, Trust::Refuse).await?;
         match self {
+            Self::Demo(_) => project.config.sandbox.image = Some(demo::image().await?),
+            Self::Clone(_) if project.config.deliver.mode == Mode::Local => events
+                .warn(None, "Work lands only in this clone. Set ATOLL_DELIVER to pull-request or push to deliver it."),
+            Self::Clone(_) | Self::Checkout => {}
+        }
+        Ok(project)
+    }
+
+    /// Reads the settings, and refuses those that would send a secret without permission.
+    async fn open(&self, args: &Serve, trust: Trust) -> Result<Project> {
+        let project = match self {
             Self::Demo(folder) => {
                 let mut project = Project::open(folder).await?;
                 args.settings.clone().apply(&mut project)?;
-                project.config.sandbox.image = Some(demo::image().await?);
-                return Ok(project);
+                project
             }
-            Self::Clone(url) => clone::catch_up(url, args, events).await?,
-            Self::Checkout => {}
-        }
-        let mut project = project(args.settings.clone()).await?;
-        let (is_clone, config) = (matches!(self, Self::Clone(_)), &mut project.config);
-        config.tracker.kind = args.tracker.or(config.tracker.kind);
-        let config::Tracker { kind, url, repo, poll } = &config.tracker;
-        let has_tracker = kind.is_some() || url.is_some() || repo.is_some() || poll.is_some();
-        if is_clone && config.deliver.mode == Mode::Local {
-            events
-                .warn(None, "Work lands only in this clone. Set ATOLL_DELIVER to pull-request or push to deliver it.");
-        }
-        if is_clone || has_tracker || config.deliver.mode != Mode::Local {
-            project.follow_tracker();
-        }
+            Self::Checkout | Self::Clone(_) => {
+                let mut project = project(args.settings.clone()).await?;
+                let config = &mut project.config;
+                config.tracker.kind = args.tracker.or(config.tracker.kind);
+                let config::Tracker { kind, url, repo, poll } = &config.tracker;
+                let has_tracker = kind.is_some() || url.is_some() || repo.is_some() || poll.is_some();
+                if matches!(self, Self::Clone(_)) || has_tracker || config.deliver.mode != Mode::Local {
+                    project.follow_tracker();
+                }
+                project
+            }
+        };
+        let tracker_kind = args.tracker.is_some() && project.follows_tracker;
+        let mut purposes = trust::purposes_of_run(&project);
+        purposes.push(Purpose::Webhook);
+        trust.check_secrets(&project, Overrides { tracker_kind, ..args.settings.overrides() }, &purposes)?;
         Ok(project)
     }
 }

@@ -35,8 +35,13 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
     Ok(())
 }
 
+/// Prints a line on stderr, where it does not mix with a command's own output.
+pub fn remark(words: &str) {
+    _ = writeln!(std::io::stderr(), "{}", text::printable(words));
+}
+
 pub fn complain(error: &anyhow::Error) {
-    _ = writeln!(std::io::stderr(), "error: {}", text::printable(&format!("{error:#}")));
+    remark(&format!("error: {error:#}"));
 }
 
 pub fn is_interactive() -> bool {

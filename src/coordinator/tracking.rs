@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Project;
 use crate::{
-    core::{issue::Issue, text},
+    core::{config::Mode, issue::Issue, text},
     git::Login,
     tracker::{self, Location, Tracker},
 };
@@ -26,6 +26,11 @@ impl Project {
 
     pub async fn tracker(&self) -> Result<Arc<dyn Tracker>> {
         tracker::connect(self.tracker_location()?, &self.config.issues.admit_label, &self.repository.state_dir()).await
+    }
+
+    /// Whether a run talks to the tracker, and so sends it a token.
+    pub fn uses_tracker(&self) -> bool {
+        self.follows_tracker || self.config.deliver.mode != Mode::Local
     }
 
     /// Takes the backlog from the tracker: by default, only what is labelled for Atoll.

@@ -9,6 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::core::{
     config::{AgentKind, Config, Provider, ProviderKind, WireApi},
     mistake::mistake,
+    secrets,
 };
 
 const SUBSCRIPTION_TOKEN: &str = "CLAUDE_CODE_OAUTH_TOKEN";
@@ -94,7 +95,7 @@ impl Upstream {
                 )
             }
             // A key for the provider itself is never sent to another server unless `api_key_env` says so.
-            ProviderKind::Openai | ProviderKind::Anthropic if own.is_some() && !is_official(&base) => {
+            ProviderKind::Openai | ProviderKind::Anthropic if !secrets::is_own_service(&provider) => {
                 key_source = "set `api_key_env` there if the server needs a key: none was sent".into();
                 None
             }
@@ -120,10 +121,6 @@ impl Upstream {
     pub fn redact(&self, text: &str) -> String {
         self.key.as_ref().map_or_else(|| text.to_owned(), |key| text.replace(key.expose_secret(), "[the key]"))
     }
-}
-
-fn is_official(base: &str) -> bool {
-    base.starts_with("https://api.openai.com/") || base.starts_with("https://api.anthropic.com/")
 }
 
 fn check_pairing(config: &Config, provider: ProviderKind) -> Result<()> {

@@ -9,6 +9,7 @@ use reqwest::Url;
 use crate::core::{
     config::{self, TrackerKind, WebUrl},
     mistake::mistake,
+    secrets::TrackerHost,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,10 @@ impl Location {
     /// The host, and the port if it is not the usual one.
     pub fn host(&self) -> &str {
         self.url.url().authority()
+    }
+
+    pub fn token_destination(&self) -> TrackerHost {
+        TrackerHost { kind: self.kind, url: self.url.clone(), is_well_known: known(self.url.url()) == Some(self.kind) }
     }
 }
 

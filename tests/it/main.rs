@@ -20,4 +20,5 @@ mod serve;
 mod support;
 mod terminal;
 mod trackers;
+mod trust;
 mod user;

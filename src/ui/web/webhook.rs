@@ -9,11 +9,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Site;
 use crate::{
     coordinator::Feed,
-    core::{config::WebUrl, event::What, issue::Number, status::State, text},
+    core::{config::WebUrl, event::What, issue::Number, secrets::WEBHOOK_VARIABLE, status::State, text},
     gateway::upstream,
 };
 
-const VARIABLE: &str = "ATOLL_WEBHOOK_URL";
 /// How long after an issue comes to rest the backlog is looked at, so that what it unblocks has begun.
 const SETTLING: Duration = Duration::from_secs(2);
 const TRIES: u32 = 4;
@@ -58,7 +57,7 @@ async fn counts_if_done(site: &Site) -> Option<String> {
 
 async fn post(site: &Site, event: &str, issue: Option<Number>, words: &str) {
     let own = site.project().ok().and_then(|project| project.config.serve.webhook_env.clone());
-    let variable = own.as_deref().unwrap_or(VARIABLE);
+    let variable = own.as_deref().unwrap_or(WEBHOOK_VARIABLE);
     let Some(address) = crate::env::variable(variable) else { return };
     let link = format!("{}/{}", site.address, issue.map(|number| format!("#issue={}", number.0)).unwrap_or_default());
     // Chat services read mentions and links in angle brackets, and an agent wrote some of this.
