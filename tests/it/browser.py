@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
@@ -87,7 +89,51 @@ def steering(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     press(page, "Sign out")
     expect(page.get_by_label("Token")).to_be_visible()
-    assert page.request.get(f"{URL}/api/status").status == 401
+    page.goto(URL)
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def neighbour(page):
+    heard = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(str(self.headers).lower())
+            self.send_response(200)
+            self.send_header("content-type", "text/html")
+            self.end_headers()
+            self.wfile.write(b"<title>Landed code</title>")
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Neighbour)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    # A link to an issue leads there by way of the sign-in page.
+    page.goto(f"{URL}/#issue=1")
+    page.get_by_label("Token").fill(TOKEN)
+    press(page, "Sign in")
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text("#1 Waiting")
+    assert TOKEN not in page.evaluate("JSON.stringify(localStorage)")
+
+    page.goto(f"http://127.0.0.1:{server.server_port}/")
+    assert heard and not any("cookie" in head or "authorization" in head for head in heard), heard
+    assert page.evaluate("[document.cookie, localStorage.length, sessionStorage.length]") == ["", 0, 0]
+    assert page.context.cookies() == []
+
+    page.goto(URL)
+    expect(page.locator("#backlog")).to_contain_text("Waiting")
+
+    # A credential that the server no longer takes leads back to the sign-in page, where the link works.
+    page.evaluate("localStorage.setItem(localStorage.key(0), 'stale')")
+    page.goto("about:blank")
+    page.goto(URL)
+    expect(page.get_by_label("Token")).to_be_visible()
+    page.goto(f"{URL}/#token={TOKEN}")
+    expect(page.locator("#backlog")).to_contain_text("Waiting")
+
+    other_tab = page.context.new_page()
+    other_tab.goto(URL)
+    press(other_tab, "Sign out")
+    expect(page.get_by_label("Token")).to_be_visible()
 
 
 def scale(page):
@@ -115,7 +161,7 @@ def scale(page):
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    page, faults = browser.new_page(), []
+    page, faults = browser.new_context().new_page(), []
     page.set_default_timeout(PATIENCE)
     expect.set_options(timeout=PATIENCE)
     page.on("pageerror", faults.append)

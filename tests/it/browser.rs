@@ -48,6 +48,16 @@ fn a_person_signs_in_watches_steers_and_sees_markup_as_text() {
 }
 
 #[test]
+fn another_port_of_the_same_host_gets_no_credential() {
+    let repo = Repo::new(0, SIMPLE);
+    repo.issues(json!([
+        { "number": 1, "title": "Waiting", "body": "Depends on #2" },
+        { "number": 2, "title": "Also waiting", "body": "Depends on #1" },
+    ]));
+    play(repo, "neighbour");
+}
+
+#[test]
 fn the_page_stays_small_with_5000_issues_and_a_transcript_of_100_mb() {
     let repo = Repo::new(0, SIMPLE);
     // They all wait for each other, so none runs.

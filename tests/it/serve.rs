@@ -31,25 +31,31 @@ async fn next(heard: &mut mpsc::UnboundedReceiver<Value>) -> Value {
 }
 
 #[tokio::test]
-async fn all_but_the_way_in_needs_the_token_and_no_other_site_can_use_the_cookie() {
+async fn all_but_the_pages_needs_the_token_and_no_cookie_is_set_or_accepted() {
     let repo = Repo::new(0, SIMPLE);
     let (mut server, api) = serve(&repo, ANY_PORT);
     server.until(json!({ "event": "run_started" }));
     let status = async |request: reqwest::RequestBuilder| request.send().await.unwrap().status().as_u16();
-    let private = "GET /api/status,GET /api/live,GET /api/events,GET /api/issues/1/transcript,GET /metrics,GET /app.js,\
+    let private = "GET /api/status,GET /api/live,GET /api/events,GET /api/issues/1/transcript,GET /metrics,\
         GET /nothing,POST /api/controls,POST /api/issues/1/approve";
     for call in private.split(',') {
         assert_eq!(status(api.request(call)).await, 401, "{call}");
         assert_eq!(status(api.request(call).bearer_auth("")).await, 401, "{call}");
     }
-    assert_eq!(status(api.request("GET /")).await, 303);
+    assert_eq!(status(api.request("GET /")).await, 200);
     assert_eq!(status(api.request("GET /healthz")).await, 200);
     assert_eq!(status(api.request("POST /sign-in").json(&json!({ "token": "guess" }))).await, 401);
 
     let signed_in = api.request("POST /sign-in").json(&json!({ "token": api.token })).send().await.unwrap();
-    let (cookie, flags) = signed_in.headers()["set-cookie"].to_str().unwrap().split_once(';').unwrap();
-    assert!(flags.contains("HttpOnly") && !cookie.contains(&api.token));
-    let pause = || api.request("POST /api/controls").header("cookie", cookie).json(&json!({ "paused": true }));
+    assert!(!signed_in.headers().contains_key("set-cookie"));
+    let credential = signed_in.json::<Value>().await.unwrap()["credential"].as_str().unwrap().to_owned();
+    assert!(!credential.contains(&api.token));
+    // Release 0.1.0 set this cookie, and other ports may have seen it.
+    let [name, value] = ["name", "value"].map(|purpose| atoll::core::digest::fingerprint([purpose, &api.token]));
+    let cookie = format!("atoll-{}={value}", &name[..4]);
+    assert_eq!(status(api.request("GET /api/status").header("cookie", cookie)).await, 401);
+    assert_eq!(status(api.request("GET /api/status").bearer_auth(value)).await, 401);
+    let pause = || api.request("POST /api/controls").bearer_auth(&credential).json(&json!({ "paused": true }));
     assert_eq!(status(pause().header("origin", "http://127.0.0.1:1")).await, 403);
     assert_eq!(status(pause().header("origin", "null")).await, 403);
     assert_eq!(status(pause().header("sec-fetch-site", "same-site")).await, 403);

@@ -1,4 +1,6 @@
 //! Who may use the server: whoever has the token, and never another site through their browser.
+//!
+//! There is no cookie, since a browser would send it to every port of the host, where landed code may be listening.
 
 use std::{io::Write, path::Path, sync::Arc};
 
@@ -8,16 +10,16 @@ use axum::{
     extract::{Request, State},
     http::{HeaderMap, HeaderValue, StatusCode, header},
     middleware::Next,
-    response::{IntoResponse, Redirect, Response},
+    response::{IntoResponse, Response},
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
 use super::{Site, api::Refusal};
 use crate::core::digest::fingerprint;
 
-const COOKIE_SECONDS: u32 = 30 * 24 * 3600;
 /// With Trusted Types required and no policy allowed, the browser itself refuses to parse a string as HTML.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -51,10 +53,9 @@ impl Token {
         same(&fingerprint([offered.trim()]), &fingerprint([self.0.expose_secret()]))
     }
 
-    /// `NAME=VALUE`. A host's ports share their cookies, so two servers there need two names.
-    fn cookie(&self) -> (String, String) {
-        let derive = |purpose| fingerprint([purpose, self.0.expose_secret()]);
-        (format!("atoll-{}", &derive("name")[..4]), derive("value"))
+    /// What a browser keeps and sends in place of the token, which may not be fit for a header.
+    fn browser_credential(&self) -> String {
+        fingerprint(["browser", self.0.expose_secret()])
     }
 }
 
@@ -67,23 +68,17 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 pub async fn admit(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
-    let (headers, (name, value)) = (request.headers(), site.token.cookie());
-    let bearer = text(headers, "authorization").and_then(|given| given.split_once(' '));
-    let cookies = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-    let is_ours = |cookie: &str| same(cookie.trim(), &format!("{name}={value}"));
-    if bearer.is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && site.token.is(token))
-        || cookies.into_iter().any(|line| line.split(';').any(is_ours))
-    {
+    let authorization = text(request.headers(), "authorization").and_then(|given| given.split_once(' '));
+    let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    if bearer.is_some_and(|(_, given)| site.token.is(given) || same(given, &site.token.browser_credential())) {
         next.run(request).await
-    } else if request.uri().path() == "/" {
-        Redirect::to("sign-in").into_response()
     } else {
         let refusal = Refusal(StatusCode::UNAUTHORIZED, "sign in, or send `Authorization: Bearer TOKEN`".into());
         ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
     }
 }
 
-/// `SameSite` is not enough: to a browser, another port of this host is the same site.
+/// To a browser, another port of this host is the same site, so only the same origin will do.
 fn is_from_elsewhere(headers: &HeaderMap) -> bool {
     match (text(headers, "sec-fetch-site"), text(headers, "origin")) {
         (Some(site), _) => site != "same-origin",
@@ -117,18 +112,10 @@ pub struct Offer {
     token: String,
 }
 
-pub async fn sign_in(State(site): State<Arc<Site>>, Json(offer): Json<Offer>) -> Result<Response, Refusal> {
-    let wrong = || Refusal(StatusCode::UNAUTHORIZED, "That is not this server's token.".into());
-    site.token.is(&offer.token).then(|| set_cookie(&site, COOKIE_SECONDS)).ok_or_else(wrong)
-}
-
-pub async fn sign_out(State(site): State<Arc<Site>>) -> Response {
-    set_cookie(&site, 0)
-}
-
-fn set_cookie(site: &Site, seconds: u32) -> Response {
-    let (name, value) = site.token.cookie();
-    let secure = if site.address.url().scheme() == "https" { "; Secure" } else { "" };
-    let cookie = format!("{name}={value}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}");
-    (StatusCode::NO_CONTENT, [(header::SET_COOKIE, cookie)]).into_response()
+pub async fn sign_in(State(site): State<Arc<Site>>, Json(offer): Json<Offer>) -> Result<Json<Value>, Refusal> {
+    if site.token.is(&offer.token) {
+        Ok(Json(json!({ "credential": site.token.browser_credential() })))
+    } else {
+        Err(Refusal(StatusCode::UNAUTHORIZED, "That is not this server's token.".into()))
+    }
 }

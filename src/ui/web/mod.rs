@@ -17,7 +17,7 @@ use axum::{
     Router,
     http::header::CONTENT_TYPE,
     middleware,
-    routing::{MethodRouter, get, post},
+    routing::{MethodRouter, get},
 };
 use jiff::Timestamp;
 use serde::Serialize;
@@ -134,24 +134,26 @@ impl Site {
 
     pub fn router(self: Arc<Self>) -> Router {
         let private = Router::new()
+            .route("/metrics", get(metrics::metrics))
+            .nest("/api", api::routes())
+            .fallback(api::no_such_route)
+            .layer(middleware::from_fn_with_state(self.clone(), access::admit));
+        // A browser adds no header when it loads a page, so the pages are public. They hold no data.
+        Router::new()
+            .route("/healthz", get("ok\n"))
+            .route("/sign-in", asset(HTML, include_str!("assets/sign-in.html")).post(access::sign_in))
+            .route("/sign-in.js", asset(SCRIPT, include_str!("assets/sign-in.js")))
             .route("/", asset(HTML, include_str!("assets/index.html")))
             .route("/app.js", asset(SCRIPT, include_str!("assets/app.js")))
             .route("/backlog.js", asset(SCRIPT, include_str!("assets/backlog.js")))
             .route("/common.js", asset(SCRIPT, include_str!("assets/common.js")))
             .route("/issue.js", asset(SCRIPT, include_str!("assets/issue.js")))
+            .route("/live.js", asset(SCRIPT, include_str!("assets/live.js")))
             .route("/timeline.js", asset(SCRIPT, include_str!("assets/timeline.js")))
             .route("/transcript.js", asset(SCRIPT, include_str!("assets/transcript.js")))
             .route("/dashboard.css", asset("text/css", include_str!("assets/dashboard.css")))
             .route("/issue.css", asset("text/css", include_str!("assets/issue.css")))
-            .route("/metrics", get(metrics::metrics))
-            .route("/sign-out", post(access::sign_out))
-            .nest("/api", api::routes())
-            .fallback(api::no_such_route)
-            .layer(middleware::from_fn_with_state(self.clone(), access::admit));
-        Router::new()
-            .route("/healthz", get("ok\n"))
-            .route("/sign-in", asset(HTML, include_str!("assets/sign-in.html")).post(access::sign_in))
-            .route("/sign-in.js", asset(SCRIPT, include_str!("assets/sign-in.js")))
+            .route("/credential.js", asset(SCRIPT, include_str!("assets/credential.js")))
             .route("/base.css", asset("text/css", include_str!("assets/base.css")))
             .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
             .merge(private)

@@ -10,6 +10,7 @@ import {
   count,
   duration,
   el,
+  goToSignIn,
   issueLink,
   now,
   sentence,
@@ -20,14 +21,16 @@ import {
   world,
   write,
 } from "./common.js";
+import { credential, forgetCredential } from "./credential.js";
 import { drawIssue, refreshIssue } from "./issue.js";
+import { readUpdates } from "./live.js";
 import { drawTimeline } from "./timeline.js";
 
 /** The server says something every ten seconds. */
 const SILENCE = 25_000;
 
-/** @type {EventSource | undefined} */
-let source;
+/** @type {AbortController | undefined} */
+let connection;
 let heardAt = 0;
 let isLost = false;
 let refusal = "";
@@ -46,14 +49,14 @@ function apply(items, changes, key) {
 }
 
 /** A hidden tab lets go, since a browser allows only six connections to a server. */
-function connect() {
-  source?.close();
-  source = document.hidden ? undefined : new EventSource("api/live");
+async function connect() {
+  connection?.abort();
   heardAt = Date.now();
+  if (document.hidden) return;
+  const own = new AbortController();
+  connection = own;
   let isFirst = true;
-  source?.addEventListener("message", (message) => {
-    /** @type {Update} */
-    const { now: at, issues, spans, ...parts } = JSON.parse(message.data);
+  await readUpdates(own.signal, ({ now: at, issues, spans, ...parts }) => {
     if (isFirst) Object.assign(world, { issues: new Map(), spans: new Map(), overview: undefined });
     Object.assign(world, parts, isFirst && { skew: Date.parse(at) - Date.now() });
     apply(world.issues, issues, (issue) => issue.number);
@@ -66,14 +69,12 @@ function connect() {
     if (spans || isFirst) drawTimeline();
     [isFirst, isLost, heardAt] = [false, false, Date.now()];
     draw();
-  });
-  source?.addEventListener("error", () => {
-    source?.close();
-    [isLost, heardAt] = [true, Date.now() - SILENCE + 1000];
-    // An event source does not tell why it failed. If the token has changed, this leads to the sign-in page.
-    call("api/").catch(() => {});
-    draw();
-  });
+  }).catch((error) => own.signal.aborted || console.warn(error));
+  if (own.signal.aborted) return;
+  own.abort();
+  // The timer below connects again in a second.
+  [isLost, heardAt] = [true, Date.now() - SILENCE + 1000];
+  draw();
 }
 
 /** @returns {[string, string]} */
@@ -229,7 +230,12 @@ async function control(change) {
 byId("fewer").addEventListener("click", () => control({ workers: workers() - 1 }));
 byId("more").addEventListener("click", () => control({ workers: workers() + 1 }));
 byId("pause").addEventListener("click", () => control({ paused: !world.overview?.controls.paused }));
-byId("sign-out").addEventListener("click", () => call("sign-out", {}).then(() => location.replace("sign-in")));
+byId("sign-out").addEventListener("click", () => {
+  forgetCredential();
+  location.replace("sign-in");
+});
+// Signing out in one tab signs out in all.
+addEventListener("storage", () => credential() || goToSignIn());
 document.addEventListener("visibilitychange", connect);
 
 setInterval(() => {
@@ -247,5 +253,5 @@ setInterval(() => {
   refreshIssue();
 }, 1000);
 
-if (location.hash.startsWith("#token=")) history.replaceState(null, "", location.pathname);
-connect();
+if (location.hash.startsWith("#token=") || !credential()) goToSignIn();
+else connect();

@@ -1,5 +1,7 @@
 // What every part of the page shares. Text reaches the page only through `el` and `write`, as text.
 
+import { credential } from "./credential.js";
+
 /** @type {World} */
 export const world = { issues: new Map(), spans: new Map(), workers: {}, queue: [], news: [], skew: 0 };
 
@@ -88,6 +90,22 @@ export function sync(parent, items) {
   return elements;
 }
 
+/** The part after the # goes along, since it may hold a token or name an issue. */
+export const goToSignIn = () => location.replace(`sign-in${location.hash}`);
+
+/**
+ * A `fetch` with the credential. If the server refuses that, it leads to the sign-in page.
+ * @param {string} path
+ * @param {RequestInit} [options]
+ */
+export async function request(path, options) {
+  const headers = new Headers(options?.headers);
+  headers.set("authorization", `Bearer ${credential()}`);
+  const reply = await fetch(path, { ...options, headers });
+  if (reply.status === 401) goToSignIn();
+  return reply;
+}
+
 /**
  * A GET, or with a body a POST. It throws what the server says is wrong.
  * @template Reply
@@ -97,8 +115,7 @@ export function sync(parent, items) {
  */
 export async function call(path, body) {
   const post = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
-  const reply = await fetch(path, body && post).catch(() => Promise.reject(new Error("The server does not answer.")));
-  if (reply.status === 401) location.replace(`sign-in${location.hash}`);
+  const reply = await request(path, body && post).catch(() => Promise.reject(new Error("The server does not answer.")));
   const json = await reply.json().catch(() => null);
   if (!reply.ok) throw new Error(json?.error ?? `The server answered ${reply.status}.`);
   return json;

@@ -1,4 +1,6 @@
-// Trades the token for a cookie. A token in the link comes after the #, which no proxy sees or logs.
+// Trades the token for a credential. A token in the link comes after the #, which no proxy sees or logs.
+
+import { keepCredential } from "./credential.js";
 
 const field = /** @type {HTMLInputElement} */ (document.getElementById("token"));
 const refusal = /** @type {HTMLElement} */ (document.getElementById("refusal"));
@@ -8,10 +10,16 @@ async function signIn(token) {
   try {
     const headers = { "content-type": "application/json" };
     const reply = await fetch("sign-in", { method: "POST", headers, body: JSON.stringify({ token }) });
-    if (reply.ok) location.replace(`./${location.hash}`);
-    else refusal.textContent = (await reply.json()).error;
-  } catch {
-    refusal.textContent = "The server does not answer.";
+    const answer = await reply.json();
+    if (reply.ok) {
+      keepCredential(answer.credential);
+      location.replace(`./${location.hash}`);
+    } else {
+      refusal.textContent = answer.error;
+    }
+  } catch (error) {
+    const isStorage = error instanceof DOMException;
+    refusal.textContent = isStorage ? "Allow this site to store data, and try again." : "The server does not answer.";
   }
 }
 
