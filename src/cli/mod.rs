@@ -124,7 +124,10 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         Command::Worktree { issue, path } => issue::worktree(&last_run().await?, issue, path).await?,
         Command::Clean => terminal::say(last_run().await?.clean().await?),
         Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Cli::command(), "atoll", &mut std::io::stdout())
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "atoll", &mut script);
+            terminal::show(&String::from_utf8_lossy(&script));
         }
         #[cfg(target_os = "linux")]
         Command::Lfs { direction } => crate::worker::lfs::filter(direction)?,

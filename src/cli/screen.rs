@@ -98,7 +98,8 @@ pub fn show(runtime: &Handle, mut feed: Feed, mut view: View, stop: &Cancellatio
                         }
                     }
                     Some(key) = keys.recv() => if key == CTRL_C { stop.cancel() } else { view.press(key.into()) },
-                    _ = frames.tick() => drop(screen.draw(&mut view)),
+                    // Drawing fails once the terminal has closed, which a run that ignores SIGHUP outlives.
+                    _ = frames.tick() => if screen.draw(&mut view).is_err() { return },
                     () = stop.cancelled() => return,
                 }
             }

@@ -1,4 +1,4 @@
-//! The terminal: printing, asking, showing events, and Ctrl-C. A closed pipe is never an error.
+//! The terminal: printing, asking, showing events, and signals. A closed pipe or terminal is never an error.
 
 use std::{
     io::{BufWriter, IsTerminal, Write},
@@ -109,20 +109,59 @@ pub fn print_json(feed: Feed) {
     feed.for_each(|event| _ = json(&event));
 }
 
-/// The first Ctrl-C or SIGTERM cancels the token. The second ends the process, and so its sandboxes' links.
+/// The first Ctrl-C or SIGTERM cancels the token, and so does a closed terminal. The second Ctrl-C or SIGTERM ends
+/// the process, and so its sandboxes' links.
 pub fn interruptions(events: &Events) -> Result<CancellationToken> {
-    let (stop, events) = (CancellationToken::new(), events.clone());
-    let (asked, mut next) = (stop.clone(), signals()?);
+    let stop = CancellationToken::new();
+    let (asked, events) = (stop.clone(), events.clone());
+    let mut interrupts = signals()?;
+    let hangup = hangup()?;
     tokio::spawn(async move {
         // The live view gets Ctrl-C as a key, and cancels the token itself.
-        asked.run_until_cancelled(next.recv()).await;
-        events.notice("Stopping. Interrupt again to stop at once.");
+        let has_hung_up = tokio::select! {
+            _ = asked.run_until_cancelled(interrupts.recv()) => false,
+            () = hangup => true,
+        };
+        events.notice(if has_hung_up {
+            "The terminal has closed. Stopping."
+        } else {
+            "Stopping. Interrupt again to stop at once."
+        });
         asked.cancel();
-        next.recv().await;
+        if has_hung_up {
+            // A hangup never counts as an interrupt. It comes twice from a terminal, and with SIGTERM at a logout.
+            interrupts.recv().await;
+        }
+        interrupts.recv().await;
         super::screen::give_back();
         std::process::exit(Exit::INTERRUPTED.0.into());
     });
     Ok(stop)
+}
+
+/// Ends when the terminal closes, unless Atoll was started with SIGHUP ignored, as `nohup` starts it.
+#[cfg(unix)]
+fn hangup() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let hangups = if ignores_hangups() { None } else { Some(signal(SignalKind::hangup())?) };
+    Ok(async move {
+        match hangups {
+            Some(mut hangups) => _ = hangups.recv().await,
+            None => std::future::pending().await,
+        }
+    })
+}
+
+/// Asking the system takes unsafe code. But a child inherits an ignored signal, so this sees if one survives it.
+#[cfg(unix)]
+fn ignores_hangups() -> bool {
+    let probe = std::process::Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).env_clear().output();
+    probe.is_ok_and(|probe| probe.status.success())
+}
+
+#[cfg(windows)]
+fn hangup() -> Result<impl Future<Output = ()>> {
+    Ok(std::future::pending())
 }
 
 #[cfg(unix)]
