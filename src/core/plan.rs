@@ -59,6 +59,7 @@ impl Plan {
         let mut plan = Self::default();
         let mut absent = BTreeSet::<Number>::new();
         let mut dropped = 0;
+        let mut blockers = blockers(&backlog, rules, named);
         for mut issue in backlog {
             let skip = match named {
                 [] => skip(&issue, rules),
@@ -67,6 +68,7 @@ impl Plan {
             let comments = issue.comments.len();
             issue.comments.retain(|comment| stranger(comment.author.as_ref(), rules).is_none());
             let mut needs = references::needs(&issue);
+            needs.extend(blockers.remove(&issue.number).unwrap_or_default());
             if skip.is_none() {
                 dropped += comments - issue.comments.len();
                 absent.extend(needs.iter().filter(|need| !listed.contains(need)));
@@ -120,6 +122,22 @@ fn stranger<'a>(author: Option<&'a Author>, rules: &Issues) -> Option<&'a Author
     author.filter(|author| {
         !author.trusted && !rules.trusted_authors.iter().any(|own| own.eq_ignore_ascii_case(&author.login))
     })
+}
+
+/// For each issue, those that say that they block it. A stranger's word counts only in an issue that was let in.
+fn blockers(open: &[Issue], rules: &Issues, named: &[Number]) -> BTreeMap<Number, Vec<Number>> {
+    let mut blockers = BTreeMap::<_, Vec<_>>::new();
+    for issue in open {
+        let comments = issue.comments.iter().filter(|comment| stranger(comment.author.as_ref(), rules).is_none());
+        let mut texts: Vec<_> = comments.map(|comment| &comment.body).collect();
+        if stranger(issue.author.as_ref(), rules).is_none() || issue.admitted || named.contains(&issue.number) {
+            texts.push(&issue.body);
+        }
+        for blocked in texts.into_iter().flat_map(|text| references::blocks(issue, text)) {
+            blockers.entry(blocked).or_default().push(issue.number);
+        }
+    }
+    blockers
 }
 
 fn skip(issue: &Issue, rules: &Issues) -> Option<Skip> {
@@ -177,6 +195,26 @@ mod tests {
         assert_eq!(plan.issues[&Number(4)].skip, Some(Skip::Assigned("z".into())));
         let third = &plan.issues[&Number(3)];
         assert_eq!((&third.needs[..], third.priority, third.issue.comments.len()), (&[Number(2)][..], 1, 1));
+    }
+
+    #[test]
+    fn an_issue_waits_for_those_that_block_it_unless_they_are_closed_or_a_strangers() {
+        let backlog = r#"[
+            {"number": 1, "title": "a", "body": "Blocks #1, #2, #99"},
+            {"number": 2, "title": "b", "state": "closed", "body": "Blocks #1"},
+            {"number": 3, "title": "c", "body": "Blocks #1"},
+            {"number": 4, "title": "d", "author": {"login": "x"}, "body": "Blocks #1"},
+            {"number": 5, "title": "e", "comments": [{"author": {"login": "x"}, "body": "Blocks #1"}]},
+            {"number": 6, "title": "f", "author": {"login": "x"}, "comments": [
+                {"author": {"login": "y"}, "authorAssociation": "OWNER", "body": "This blocks #1"}]}]"#;
+        let needs = |named: &[Number]| {
+            let plan = Plan::new(backlog::parse(backlog).unwrap(), &Issues::default(), named);
+            assert!(plan.remarks.iter().all(|remark| !remark.contains("#99")));
+            plan.issues[&Number(1)].needs.clone()
+        };
+        assert_eq!(needs(&[]), [3, 6].map(Number));
+        assert_eq!(needs(&[Number(1)]), [3, 6].map(Number));
+        assert_eq!(needs(&[Number(1), Number(4)]), [3, 4, 6].map(Number));
     }
 
     #[test]

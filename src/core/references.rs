@@ -1,4 +1,4 @@
-//! What an issue's text refers to: other issues that it needs, files, and a checklist.
+//! What an issue's text refers to: other issues that it needs or blocks, files, and a checklist.
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
@@ -16,33 +16,72 @@ fn prose(body: &str) -> std::borrow::Cow<'_, str> {
     ASIDE.replace_all(body, " ")
 }
 
-/// The issues that must land first: those that the tracker, the body or a comment names, and children.
-pub fn needs(issue: &Issue) -> BTreeSet<Number> {
+/// A pattern for `lead` and then a list of issues. A clause in which the group `not` matches does not count.
+fn clause(lead: &str) -> Regex {
     const REFERENCE: &str =
         r"(?:\[[^\]\n]*\]\()?(?:[\w.-]+/[\w.-]+#|https?://[^\s)]+/issues/|(?:issues? ?)?#|GH-|AB#|issues? )[0-9]+\)?";
-    static CLAUSE: LazyLock<Regex> = LazyLock::new(|| {
-        let verb = r"depends?[ _-](?:up)?on|dependent on|dependenc(?:y|ies)|blocked[ _-](?:by|on)|blockers?|requires|prerequisites?|wait(?:s|ing) (?:on|for)";
-        let bullet = r"[^\n]*\n\s*(?:[-*+]|[0-9]+\.) (?:\[[ x]\] )?[*_`]*";
-        let gap = r"(?: \([^)\n]*\))?(?:[ \t,;&+*_`]|and)*";
-        let start = r"[\s:*_`]*(?:[-+] |[0-9]+\. )?(?:\[[ x]\] )?";
-        let not = r"(?<not>(?:not|n['’]t|no longer|no) )?";
-        pattern(&format!(r"(?i){not}(?-u:\b)(?:{verb}){start}(?<list>{REFERENCE}(?:(?:{gap}|{bullet}){REFERENCE})*)"))
-    });
+    // A line that ends in a colon heads another list.
+    let rest_of_line = r"(?:[^\n]*[^\s:*_])?[ \t\r*_]*\n";
+    let bullet = format!(r"{rest_of_line}\s*(?:[-*+]|[0-9]+\.) (?:\[[ x]\] )?[*_`]*");
+    let gap = r"(?: \([^)\n]*\))?(?:[ \t,;&+*_`]|and)*";
+    let start = r"[\s:*_`]*(?:[-+] |[0-9]+\. )?(?:\[[ x]\] )?";
+    pattern(&format!(r"(?im){lead}{start}(?<list>{REFERENCE}(?:(?:{gap}|{bullet}){REFERENCE})*)"))
+}
+
+/// The other issues of this repository that such clauses list in `text`, which belongs to `issue`.
+fn listed(clause: &Regex, text: &str, issue: &Issue) -> Vec<Number> {
     static ONE: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?i)(?:(?<repo>[\w.-]+/[\w.-]+)(?:#|/issues/)|#|GH-|issues? )(?<number>[0-9]+)"));
+    // An aside such as "(blocks #5)" speaks of a listed issue, and is no part of the list.
+    static ASIDE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?i) \([^)\n]*(?:block|depend|require)[^)\n]*\)"));
     let is_ours = |repo: &str| {
         issue.url.as_ref().is_none_or(|url| url.to_lowercase().contains(&format!("/{}/", repo.to_lowercase())))
     };
-    let mut found: BTreeSet<_> = issue.blocked_by.iter().chain(&issue.sub_issues).copied().collect();
-    for text in std::iter::once(&issue.body).chain(issue.comments.iter().map(|comment| &comment.body)) {
-        for clause in CLAUSE.captures_iter(&prose(text)).filter(|clause| clause.name("not").is_none()) {
-            let ours =
-                ONE.captures_iter(&clause["list"]).filter(|one| one.name("repo").is_none_or(|r| is_ours(r.as_str())));
-            found.extend(ours.filter_map(|one| one["number"].parse::<Number>().ok()));
+    let mut found = Vec::new();
+    for clause in clause.captures_iter(&prose(text)).filter(|clause| clause.name("not").is_none()) {
+        for one in ONE.captures_iter(&ASIDE.replace_all(&clause["list"], "")) {
+            if one.name("repo").is_none_or(|repo| is_ours(repo.as_str()))
+                && let Ok(number) = one["number"].parse()
+                && number != issue.number
+            {
+                found.push(number);
+            }
         }
     }
-    found.remove(&issue.number);
     found
+}
+
+/// The issues that must land first: those that the tracker, the body or a comment names, and children.
+pub fn needs(issue: &Issue) -> BTreeSet<Number> {
+    static CLAUSE: LazyLock<Regex> = LazyLock::new(|| {
+        let verb = r"depends?[ _-](?:up)?on|dependent on|dependenc(?:y|ies)|blocked[ _-](?:by|on)|blockers?|requires|prerequisites?|wait(?:s|ing) (?:on|for)";
+        let negation = r"(?:not|n['’]t|no longer|no) |non-";
+        let other_direction = r"(?:reversed?|inverse|downstream|inbound|incoming|backward)[ *_-]+";
+        clause(&format!(r"(?<not>{negation}|{other_direction})?(?-u:\b)(?:{verb})"))
+    });
+    let mut found: BTreeSet<_> = issue.blocked_by.iter().chain(&issue.sub_issues).copied().collect();
+    found.remove(&issue.number);
+    found.extend(listed(&CLAUSE, &issue.body, issue));
+    for comment in &issue.comments {
+        found.extend(listed(&CLAUSE, &comment.body, issue));
+    }
+    found
+}
+
+/// The issues that must wait for `issue`, according to `text`, which is its body or one of its comments.
+pub fn blocks(issue: &Issue, text: &str) -> Vec<Number> {
+    // "Blocks" is also a noun, and a verb may have another subject. So the verb counts only where it starts a
+    // sentence, follows "this" or "it", or goes on from a list of issues. That also leaves negations out.
+    static CLAUSE: LazyLock<Regex> = LazyLock::new(|| {
+        let verb = r"(?:un)?blocks|blocking|(?:blocker|pre-?requisite|dependency)[ _-](?:for|of|to)|(?:required|needed)[ _-](?:by|for)|depended (?:up)?on by|must (?:land|be done|be merged) before";
+        let line = r"^[ \t>#*_+-]*(?:[0-9]+[.)] )?(?:\[[ x]\] )?";
+        let sentence = r"[.!?;:|—–][*_]*[ \t]+|[^0-9\s][ \t]*\(";
+        let subject = r"(?-u:\b)(?:this(?: issue| one| task| bug| work| change)?|it)(?:['’]s)? ";
+        let after_list = r"[#/-][0-9]+[)`*_]*(?:,? and|,) ";
+        let filler = r"(?:(?:is|an?|the|also|still|currently|now|directly|hard) )*";
+        clause(&format!(r"(?:{line}|{sentence}|{subject}|{after_list})[*_]*{filler}[*_]*(?:{verb})"))
+    });
+    listed(&CLAUSE, text, issue)
 }
 
 /// Words that look like the path of a file.
@@ -104,8 +143,67 @@ mod tests {
             "~~Depends on #1~~",
             "```\nDepends on #1\n```",
             "Depends on #9",
+            "Reverse dependencies: #1",
+            "## Reverse-dependencies\n- #1",
+            "**Downstream dependencies:** #1",
+            "Dependents: #1",
+            "Non-blockers: #1",
         ] {
             assert_eq!(needs(&issue(body)), BTreeSet::new(), "{body}");
+            assert_eq!(blocks(&issue(body), body), [], "{body}");
+        }
+    }
+
+    #[test]
+    fn the_usual_spellings_of_blocking_read_alike() {
+        for body in [
+            "Blocks #1 and #2.",
+            "Do it.\n\nblocking: #1, #2, #9",
+            "Do it. Also blocks #1 (the parser), them/lib#3 and GH-2",
+            "I think that this issue is blocking #1 and #2",
+            "**Blocker for:** #1 & #2, unlike #3",
+            "## Required by\r\n\r\n- [ ] #1 the parser\r\n- #2\r\n\r\nSee #3",
+            "- It's a prerequisite for issues #1 and #2",
+            "Write the lexer (unblocks #1)\nNeeded-by: [#2](https://forge.test/us/app/issues/2)",
+        ] {
+            assert_eq!(BTreeSet::from_iter(blocks(&issue(body), body)), [Number(1), Number(2)].into(), "{body}");
+            assert_eq!(needs(&issue(body)), BTreeSet::new(), "{body}");
+        }
+    }
+
+    #[test]
+    fn prose_about_blocks_orders_nothing() {
+        for body in [
+            "Fix nested code blocks #12",
+            "Fix lists, tables, and blocks #12",
+            "Code blocks: #12",
+            "Make the read non-blocking #12",
+            "#3 blocks #12",
+            "See #3, which blocks #12",
+            "This does not block #12",
+            "No longer blocks #12",
+            "It isn't a blocker for #12",
+            "Not required by #12",
+            "Blocking issues: #12",
+            "~~Blocks #12~~ <!-- Blocks #12 -->\n```\nBlocks #12\n```",
+        ] {
+            assert_eq!(blocks(&issue(body), body), [], "{body}");
+        }
+    }
+
+    #[test]
+    fn the_two_directions_stay_apart() {
+        for body in [
+            "Depends on #1 and blocks #2",
+            "Blocks #2, depends on #1",
+            "Depends on #1. Blocks:\n- #2",
+            "Blocks:\n- #2\n\nDependencies:\n- #1 (blocks #5)\n- #1",
+        ] {
+            assert_eq!(
+                (needs(&issue(body)), blocks(&issue(body), body)),
+                ([Number(1)].into(), vec![Number(2)]),
+                "{body}"
+            );
         }
     }
 
