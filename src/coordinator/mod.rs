@@ -15,6 +15,7 @@ mod people;
 mod pool;
 mod project;
 mod proposing;
+mod protection;
 mod sandbox;
 mod session;
 mod start;

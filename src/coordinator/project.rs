@@ -15,7 +15,6 @@ use crate::{
         plan::Plan,
         progress,
         prompt::Prompter,
-        protect::{self, Protected},
         status::{Facts, Live},
         text,
     },
@@ -173,26 +172,6 @@ impl Project {
     /// The log as it is in the checkout.
     pub fn log(&self) -> String {
         progress::read(&std::fs::read(self.path(&self.progress_file)).unwrap_or_default())
-    }
-
-    pub fn protected(&self) -> Result<Protected> {
-        let root = self.repository.root.canonicalize()?;
-        let inside = |path: &Path| Some(path.strip_prefix(&root).ok()?.to_str()?.replace('\\', "/"));
-        let mut files = vec![self.prompt_file.clone(), self.scope.issues_file.clone(), config::FILE.into()];
-        files.extend(self.config.sandbox.dockerfile.iter().map(PathBuf::from));
-        files.extend(
-            protect::commands(&self.config).iter().flat_map(|command| protect::scripts(command)).map(PathBuf::from),
-        );
-        let hooks = self
-            .repository
-            .setting("core.hookspath")
-            .map_or(self.repository.git_dir.join("hooks"), |hooks| root.join(hooks));
-        files.extend(std::fs::read_dir(&hooks).into_iter().flatten().flatten().map(|hook| hook.path()));
-        // Where one of these is a link, what it points to is as good as the file.
-        let both = |file: PathBuf| [Some(root.join(&file).components().collect()), root.join(file).canonicalize().ok()];
-        let files: Vec<_> =
-            files.into_iter().flat_map(both).flatten().filter_map(|file: PathBuf| inside(&file)).collect();
-        Protected::new(&self.config, &files, inside(&hooks.components().collect::<PathBuf>()).as_slice())
     }
 
     /// All that is known, with people's waiting requests taken as granted. It changes nothing but a cache.

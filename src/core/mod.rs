@@ -1,5 +1,6 @@
 //! What Atoll knows and decides. Nothing here does I/O or reads a clock.
 
+pub mod agent_files;
 pub mod backlog;
 pub mod backoff;
 pub mod capacity;

@@ -1,12 +1,13 @@
 //! Paths that could make code run outside the sandbox, or weaken the check. A person approves changes to them.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use anyhow::Result;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use regex::Regex;
 use serde_json::Value;
 
-use super::{config::Config, mistake::mistake};
+use super::{agent_files, config::Config, mistake::mistake};
 
 const ALWAYS: &str = "atoll.toml .gitmodules .lfsconfig **/.envrc \
     .github/workflows .github/actions .gitea/workflows .forgejo/workflows .gitlab-ci.yml .gitlab/ci .circleci \
@@ -14,9 +15,8 @@ const ALWAYS: &str = "atoll.toml .gitmodules .lfsconfig **/.envrc \
     bitbucket-pipelines.yml **/Jenkinsfile \
     .githooks .husky .huskyrc* .pre-commit-config.y*ml lefthook*.* .lefthook* .overcommit.yml .cargo-husky \
     .simple-git-hooks.* .lintstagedrc* \
-    **/.vscode/tasks.json **/.vscode/settings.json *.code-workspace .devcontainer .devcontainer.json \
-    .idea/startup.xml .idea/workspace.xml .idea/watcherTasks.xml .zed/tasks.json .dir-locals.el .exrc .nvim.lua \
-    .claude/settings*.json .mcp.json";
+    **/.vscode/tasks.json *.code-workspace .devcontainer .devcontainer.json \
+    .idea/startup.xml .idea/workspace.xml .idea/watcherTasks.xml .zed/tasks.json .dir-locals.el .exrc .nvim.lua";
 
 /// Programs that take their script from a file with a fixed name.
 const RUNNERS: [(&str, &str); 6] = [
@@ -31,6 +31,10 @@ const INTERPRETERS: [&str; 11] =
     ["sh", "bash", "zsh", "dash", "source", ".", "python", "python3", "node", "ruby", "perl"];
 const WRAPPERS: [&str; 7] = ["run", "exec", "env", "time", "nice", "xvfb-run", "tsx"];
 const SCRIPT_ENDINGS: [&str; 4] = [".sh", ".bash", ".ps1", ".mk"];
+/// In a command that runs on the host, a file with one of these endings counts as a script wherever it stands.
+const SOURCE_ENDINGS: &str = ".py .js .mjs .cjs .ts .mts .cts .rb .pl .php .lua .go .sed .awk .jq .bat .cmd";
+/// Words after which a command's paths may start at any folder.
+const FOLDER_CHANGES: [&str; 6] = ["cd", "pushd", "-C", "--directory", "--cwd", "--prefix"];
 /// `package.json` keys that set up git hooks, and scripts that a package manager runs unasked.
 const HOOK_KEYS: [&str; 3] = ["husky", "simple-git-hooks", "lint-staged"];
 const LIFECYCLE: [&str; 2] = ["install", "prepare"];
@@ -40,6 +44,88 @@ pub struct Protected {
     patterns: Vec<String>,
     /// Every word of the user's commands: any may name a `package.json` script.
     words: BTreeSet<String>,
+}
+
+/// What the user's checkout adds to the protected paths. Paths start at the top of the repository.
+#[derive(Debug, Default)]
+pub struct FromCheckout {
+    /// The checkout's absolute path, with forward slashes.
+    pub root: String,
+    pub files: Vec<String>,
+    pub folders: Vec<String>,
+    pub commands: Vec<HostCommand>,
+}
+
+/// A command that git or a coding agent runs on the user's machine.
+#[derive(Debug)]
+pub struct HostCommand {
+    pub line: String,
+    /// Where it may start, other than at the top of the repository. Each is empty or ends in `/`.
+    pub folders: Vec<String>,
+}
+
+impl HostCommand {
+    /// Patterns for the scripts that it runs in the checkout at `root`.
+    pub fn scripts(&self, root: &str) -> Vec<String> {
+        let line = relative(&self.line, root);
+        // A quote may end in the middle of a path.
+        let unquoted = line.replace(['"', '\''], "");
+        let mut found = scripts(&unquoted);
+        let mut sources = shlex::split(&line).unwrap_or_default();
+        sources.extend(unquoted.split([';', '&', '|']).flat_map(words).map(String::from));
+        let modules = sources.windows(2).filter(|pair| pair[0] == "-m").map(|pair| pair[1].replace('.', "/"));
+        let modules: Vec<_> = modules.flat_map(|path| [format!("{path}.py"), format!("{path}/__main__.py")]).collect();
+        sources.extend(modules);
+        let anywhere = if words(&line).any(|word| FOLDER_CHANGES.contains(&word)) { "**/" } else { "" };
+        for source in sources {
+            if SOURCE_ENDINGS.split(' ').chain(SCRIPT_ENDINGS).any(|ending| source.ends_with(ending)) {
+                found.push(format!("{anywhere}{}", globset::escape(&source)));
+            }
+        }
+        let mut patterns = Vec::new();
+        for script in &found {
+            patterns.extend(normal(script));
+            for folder in self.folders.iter().filter(|_| !script.starts_with('/')) {
+                patterns.extend(normal(&format!("{}{script}", globset::escape(&relative(folder, root)))));
+            }
+        }
+        patterns
+    }
+}
+
+/// Writes `.` for each way to name the project's folder. Any variable that starts a path is taken for one.
+fn relative(text: &str, root: &str) -> String {
+    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
+        let variable = r"\$\{[^}]*\}|\$(?:env:)?\w+|%\w+%|\$\(git rev-parse[^)]*\)|`git rev-parse[^`]*`";
+        Regex::new(&format!(r#"(?:{variable})(?<next>"?/)"#)).expect("a valid pattern")
+    });
+    let text = text.replace('\\', "/").replace(&format!("{root}/"), "./");
+    VARIABLE.replace_all(&text, ".$next").into_owned()
+}
+
+/// A path without `.` and `..`. None unless it lies below the top of the repository.
+pub fn normal(path: &str) -> Option<String> {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            // Above any folder is still any folder.
+            ".." if parts.last() == Some(&"**") => {}
+            ".." => _ = parts.pop()?,
+            name => parts.push(name),
+        }
+    }
+    let is_inside = !path.starts_with('/') && parts.last().is_some_and(|last| *last != "**");
+    is_inside.then(|| parts.join("/"))
+}
+
+/// Patterns for each of these paths and all that is below it.
+fn with_contents(trees: impl IntoIterator<Item = String>) -> Vec<String> {
+    trees.into_iter().flat_map(|tree| [format!("{tree}/**"), tree]).collect()
+}
+
+fn agent_trees() -> impl Iterator<Item = String> {
+    agent_files::PATHS.split_whitespace().map(|path| format!("**/{path}"))
 }
 
 fn words(command: &str) -> impl Iterator<Item = &str> {
@@ -83,22 +169,36 @@ pub fn scripts(command: &str) -> Vec<String> {
 }
 
 impl Protected {
-    /// `files` and `folders` are further paths in the repository, such as the prompt file and the hooks.
-    pub fn new(config: &Config, files: &[String], folders: &[String]) -> Result<Self> {
-        let commands = commands(config);
-        let mut trees: Vec<String> = ALWAYS.split_whitespace().map(String::from).collect();
-        trees.extend(folders.iter().map(|folder| globset::escape(folder)));
+    pub fn new(config: &Config, checkout: &FromCheckout) -> Result<Self> {
+        let mut commands = commands(config);
+        let mut trees: Vec<String> = ALWAYS.split_whitespace().map(String::from).chain(agent_trees()).collect();
+        trees.extend(checkout.folders.iter().map(|folder| globset::escape(folder)));
         trees.extend(config.protect.iter().map(|glob| glob.trim_start_matches("./").trim_matches('/').to_owned()));
         // As in .gitignore, the user's "*.sql" means any folder.
         trees.extend(config.protect.iter().filter(|glob| !glob.contains('/')).map(|glob| format!("**/{glob}")));
-        let mut patterns: Vec<_> = trees.iter().flat_map(|tree| [tree.clone(), format!("{tree}/**")]).collect();
-        patterns.extend(files.iter().map(|file| globset::escape(file)));
+        let mut patterns = with_contents(trees);
+        patterns.extend(checkout.files.iter().map(|file| globset::escape(file)));
         patterns.extend(commands.iter().flat_map(|command| scripts(command)));
+        for command in &checkout.commands {
+            patterns.extend(command.scripts(&checkout.root));
+            commands.push(command.line.clone());
+        }
+        Self::from_patterns(patterns, &commands)
+    }
+
+    /// Covers only the files of the user's coding agents.
+    pub fn of_agent_files() -> Result<Self> {
+        Self::from_patterns(with_contents(agent_trees()), &[])
+    }
+
+    fn from_patterns(mut patterns: Vec<String>, commands: &[String]) -> Result<Self> {
+        patterns.sort();
+        patterns.dedup();
         let mut globs = GlobSetBuilder::new();
         for pattern in &patterns {
             // The user's file system may ignore case.
             let glob = GlobBuilder::new(pattern).case_insensitive(true).literal_separator(true).build();
-            globs.add(glob.map_err(|error| mistake(error, "mend `protect` in atoll.toml"))?);
+            globs.add(glob.map_err(|error| mistake(error, "fix `protect` in atoll.toml"))?);
         }
         let words = commands.iter().flat_map(|command| command.split([';', '&', '|'])).flat_map(words);
         Ok(Self { globs: globs.build()?, patterns, words: words.map(String::from).collect() })
@@ -107,8 +207,9 @@ impl Protected {
     /// A link is also protected where it would stand in for a folder above a protected path.
     pub fn covers(&self, path: &str, is_link: bool) -> bool {
         let is_above = || {
-            let name = path.rsplit('/').next().unwrap_or(path);
-            let starts = [format!("{path}/").to_lowercase(), format!("**/{name}/").to_lowercase()];
+            let path = path.to_lowercase();
+            let mut starts = vec![format!("{path}/"), format!("**/{path}/")];
+            starts.extend(path.match_indices('/').map(|(slash, _)| format!("**{}/", &path[slash..])));
             self.patterns.iter().any(|pattern| starts.iter().any(|start| pattern.to_lowercase().starts_with(start)))
         };
         self.globs.is_match(path) || is_link && is_above()
@@ -147,7 +248,31 @@ mod tests {
     use super::*;
 
     fn protected(toml: &str) -> Protected {
-        Protected::new(&Config::parse(toml).unwrap(), &["prompt.md".into()], &[]).unwrap()
+        let checkout = FromCheckout { files: vec!["prompt.md".into()], ..FromCheckout::default() };
+        Protected::new(&Config::parse(toml).unwrap(), &checkout).unwrap()
+    }
+
+    #[test]
+    fn what_makes_a_coding_agent_run_commands_is_protected_and_its_instructions_are_not() {
+        let rules = protected("");
+        let held = ".mcp.json web/.mcp.json web/.claude/settings.local.json .claude/skills/a/run.py .claude/agents/a.md \
+            .claude/commands/a.md p/.claude-plugin/plugin.json web/.codex/config.toml .agents/skills/a/SKILL.md \
+            .github/hooks/a.json .github/extensions/a/extension.mjs .github/copilot/settings.json .vscode/mcp.json";
+        held.split(' ').for_each(|path| assert!(rules.covers(path, false), "{path}"));
+        let free = "CLAUDE.md .claude/CLAUDE.md .claude/rules/a.md web/AGENTS.md .github/copilot-instructions.md \
+            .github/instructions/a.instructions.md src/hooks/a.js skills/a.py";
+        free.split(' ').for_each(|path| assert!(!rules.covers(path, false), "{path}"));
+        assert!([".claude", "web/.agents", "web/.github/copilot"].iter().all(|path| rules.covers(path, true)));
+    }
+
+    #[test]
+    fn a_command_on_the_host_protects_its_package_script_and_nothing_outside_the_checkout() {
+        let command = |line: &str| HostCommand { line: line.into(), folders: vec!["web/".into()] };
+        assert_eq!(command("/usr/bin/python3 ../../a.py /b.py").scripts("/app"), [""; 0]);
+        let checkout =
+            FromCheckout { root: "/app".into(), commands: vec![command("npm run lint")], ..Default::default() };
+        let rules = Protected::new(&Config::default(), &checkout).unwrap();
+        assert!(rules.covers_package(br#"{"scripts": {"lint": "a"}}"#, br#"{"scripts": {"lint": "b"}}"#));
     }
 
     #[test]

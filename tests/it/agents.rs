@@ -223,3 +223,30 @@ fn a_bad_key_stops_the_run_at_once_and_costs_nothing() {
     assert_eq!(model.asks().len(), 1);
     assert_eq!((&repo.status(1)["state"], &repo.status(1)["iterations"]), (&json!("ready"), &json!(0)));
 }
+
+#[tokio::test]
+async fn scripts_that_the_users_own_agent_or_git_would_run_are_protected() {
+    let repo = Repo::new(0, "");
+    repo.write("web/.mcp.json", r#"{"mcpServers": {"a": {"command": "node", "args": ["mcp/server.js"]}}}"#);
+    repo.write("plugin/.claude-plugin/plugin.json", "{}");
+    repo.write("plugin/hooks/hooks.json", r#"{"command": "${CLAUDE_PLUGIN_ROOT}/scripts/format"}"#);
+    repo.write("shared/review/SKILL.md", "Review it.");
+    repo.write(".gitignore", ".claude\n");
+    repo.sh("mkdir -p .agents/skills tools; ln -s ../../shared/review .agents/skills/review
+        touch tools/real; ln -s real tools/stop; git config filter.tidy.smudge 'python3 tools/tidy.py %f'");
+    repo.commit("Set the agents up");
+    repo.write(
+        ".claude/settings.local.json",
+        r#"{"hooks": {"Stop": [{"command": "$CLAUDE_PROJECT_DIR/tools/stop"}]}}"#,
+    );
+
+    let rules = atoll::coordinator::Project::open(&repo.path).await.unwrap().protected().unwrap();
+    let held = "web/mcp/server.js plugin/skills/new/SKILL.md plugin/scripts/format shared/review/new.sh tools/stop \
+        tools/real tools/tidy.py";
+    for path in held.split(' ') {
+        assert!(rules.covers(path, false), "{path}");
+    }
+    for path in ["web/app.js", "plugin/README.md", "shared/notes.md", "tools/other.py", "CLAUDE.md"] {
+        assert!(!rules.covers(path, false), "{path}");
+    }
+}
