@@ -1,5 +1,6 @@
 //! What Atoll knows and decides. Nothing here does I/O or reads a clock.
 
+pub mod agent_files;
 pub mod backlog;
 pub mod backoff;
 pub mod capacity;
@@ -9,7 +10,6 @@ pub mod config;
 pub mod digest;
 pub mod event;
 pub mod excerpt;
-pub mod grants;
 pub mod hosts;
 pub mod issue;
 pub mod letters;
@@ -17,6 +17,7 @@ pub mod lfs;
 pub mod message;
 pub mod mistake;
 pub mod objection;
+pub mod permissions;
 pub mod plan;
 pub mod progress;
 pub mod prompt;
@@ -25,6 +26,7 @@ pub mod queue;
 pub mod record;
 pub mod references;
 pub mod schedule;
+pub mod secrets;
 pub mod setup;
 pub mod signal;
 pub mod stack;

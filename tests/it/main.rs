@@ -22,5 +22,6 @@ mod serve;
 mod support;
 mod terminal;
 mod trackers;
+mod trust;
 mod user;
 mod verdicts;
