@@ -8,10 +8,12 @@ use std::{process::Stdio, sync::Arc, time::Instant};
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use atoll::{
-    coordinator::{Events, Project, supply::Supply},
     core::capacity::Machine,
+    events::Events,
     git::Store,
     link::Duplex,
+    project::Project,
+    provision::Provisioner,
     sandbox::{Backend, Container, Image, Progress, Source},
 };
 use futures::future::try_join_all;
@@ -31,7 +33,7 @@ impl Backend for Local {
     }
 
     /// So that nothing is checked out.
-    async fn can_freeze(&self, _: &Image) -> Result<bool> {
+    async fn can_snapshot(&self, _: &Image) -> Result<bool> {
         Ok(true)
     }
 
@@ -68,7 +70,7 @@ impl Container for Process {
         Ok(0)
     }
 
-    async fn freeze(&self, _: &str, _: &str) -> Result<Image> {
+    async fn snapshot(&self, _: &str, _: &str) -> Result<Image> {
         bail!("there is no image")
     }
 
@@ -99,7 +101,8 @@ async fn main() -> Result<()> {
     repository.commit(Some("HEAD"), &author, &author, "Start", &repository.find_tree(tree)?, &[])?;
     let project = Project::open(folder.path()).await?;
     let (store, tip) = (Store::open(&project.repository)?, project.repository.head().await?);
-    let supply = Supply::new(&project, &store, Arc::new(Local), Image(String::new()), tip, &Events::default()).await?;
+    let supply =
+        Provisioner::new(&project, &store, Arc::new(Local), Image(String::new()), tip, &Events::default()).await?;
 
     let (_, bare) = used()?;
     let mut sandboxes = try_join_all((0..count).map(|_| supply.fresh(None))).await?;

@@ -6,12 +6,15 @@
 #[cfg(target_os = "linux")]
 pub mod agent;
 pub mod cli;
-pub mod coordinator;
 pub mod core;
 mod env;
+pub mod events;
 pub mod gateway;
 pub mod git;
 pub mod link;
+pub mod project;
+pub mod provision;
+pub mod runner;
 pub mod sandbox;
 pub mod store;
 pub mod tracker;

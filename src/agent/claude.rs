@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use super::{Agent, Voice, model_url, process::Launcher, str_at, tools_url};
+use super::{Agent, OutputSink, model_url, process::Launcher, str_at, tools_url};
 use crate::{
     core::event::Stream,
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY},
@@ -53,28 +53,28 @@ impl Claude {
 
 #[async_trait]
 impl Agent for Claude {
-    async fn turn(&mut self, iteration: &Iteration, mut voice: Voice) -> Result<String> {
-        let mut conversation = self.launcher.converse(&mut self.command(), &iteration.prompt, &voice)?;
+    async fn turn(&mut self, iteration: &Iteration, mut sink: OutputSink) -> Result<String> {
+        let mut conversation = self.launcher.converse(&mut self.command(), &iteration.prompt, &sink)?;
         let mut result = None;
         while let Some(line) = conversation.line().await {
             let message: Value = serde_json::from_str(&line).unwrap_or_default();
             let blocks = message.pointer("/message/content").and_then(Value::as_array).into_iter().flatten();
             match str_at(&message, "/type") {
                 "stream_event" if matches!(str_at(&message, "/event/type"), "message_start" | "message_stop") => {
-                    voice.end_message().await
+                    sink.end_message().await
                 }
                 "stream_event" => {
-                    voice.say(Stream::Reasoning, str_at(&message, "/event/delta/thinking")).await;
-                    voice.say(Stream::Text, str_at(&message, "/event/delta/text")).await;
+                    sink.say(Stream::Reasoning, str_at(&message, "/event/delta/thinking")).await;
+                    sink.say(Stream::Text, str_at(&message, "/event/delta/text")).await;
                 }
                 "assistant" => {
                     for call in blocks.filter(|block| block["type"] == "tool_use") {
-                        voice.tool_started(str_at(call, "/name"), &call["input"]).await;
+                        sink.tool_started(str_at(call, "/name"), &call["input"]).await;
                     }
                 }
                 "user" => {
                     for reply in blocks.filter(|block| block["type"] == "tool_result") {
-                        voice.tool_ended(reply["content"].as_str().unwrap_or(str_at(reply, "/content/0/text"))).await;
+                        sink.tool_ended(reply["content"].as_str().unwrap_or(str_at(reply, "/content/0/text"))).await;
                     }
                 }
                 "result" if message["is_error"] == true => {

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use super::{Agent, Voice, model_url, process::Launcher, str_at, tools_url};
+use super::{Agent, OutputSink, model_url, process::Launcher, str_at, tools_url};
 use crate::{
     core::event::Stream,
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY},
@@ -52,35 +52,33 @@ fn script(command: &str) -> String {
 
 #[async_trait]
 impl Agent for Codex {
-    async fn turn(&mut self, iteration: &Iteration, mut voice: Voice) -> Result<String> {
+    async fn turn(&mut self, iteration: &Iteration, mut sink: OutputSink) -> Result<String> {
         // Codex cannot move what its first start left in the image's layer, and would say so in every turn.
         if let Some(home) = dirs::home_dir() {
             _ = std::fs::remove_dir_all(home.join(".codex/tmp"));
         }
-        let mut conversation = self.launcher.converse(&mut self.command(), &iteration.prompt, &voice)?;
+        let mut conversation = self.launcher.converse(&mut self.command(), &iteration.prompt, &sink)?;
         let mut said = String::new();
         while let Some(line) = conversation.line().await {
             let event: Value = serde_json::from_str(&line).unwrap_or_default();
             let item = &event["item"];
             match (str_at(&event, "/type"), str_at(item, "/type")) {
                 ("item.started", "command_execution") => {
-                    voice.tool_started("shell", &json!(script(str_at(item, "/command")))).await
+                    sink.tool_started("shell", &json!(script(str_at(item, "/command")))).await
                 }
-                ("item.started", "mcp_tool_call") => {
-                    voice.tool_started(str_at(item, "/tool"), &item["arguments"]).await
-                }
-                ("item.completed", "command_execution") => voice.tool_ended(str_at(item, "/aggregated_output")).await,
-                ("item.completed", "mcp_tool_call") => voice.tool_ended(str_at(item, "/result/content/0/text")).await,
+                ("item.started", "mcp_tool_call") => sink.tool_started(str_at(item, "/tool"), &item["arguments"]).await,
+                ("item.completed", "command_execution") => sink.tool_ended(str_at(item, "/aggregated_output")).await,
+                ("item.completed", "mcp_tool_call") => sink.tool_ended(str_at(item, "/result/content/0/text")).await,
                 ("item.completed", "file_change") => {
-                    voice.tool_started("edit", &json!(str_at(item, "/changes/0/path"))).await;
-                    voice.tool_ended("").await;
+                    sink.tool_started("edit", &json!(str_at(item, "/changes/0/path"))).await;
+                    sink.tool_ended("").await;
                 }
                 ("item.completed", "reasoning") => {
-                    voice.say(Stream::Reasoning, &format!("{}\n", str_at(item, "/text"))).await
+                    sink.say(Stream::Reasoning, &format!("{}\n", str_at(item, "/text"))).await
                 }
                 ("item.completed", "agent_message") => {
                     said = format!("{}\n", str_at(item, "/text"));
-                    voice.say(Stream::Text, &said).await;
+                    sink.say(Stream::Text, &said).await;
                 }
                 ("turn.failed", _) => bail!("failed: {}", str_at(&event, "/error/message")),
                 _ => {}

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::{Agent, Voice, model_url, process::Launcher, tools_url};
+use super::{Agent, OutputSink, model_url, process::Launcher, tools_url};
 use crate::{
     core::{event::Stream, text},
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY},
@@ -18,7 +18,7 @@ pub struct Command {
 
 #[async_trait]
 impl Agent for Command {
-    async fn turn(&mut self, iteration: &Iteration, voice: Voice) -> Result<String> {
+    async fn turn(&mut self, iteration: &Iteration, sink: OutputSink) -> Result<String> {
         let mut command = self.launcher.command(&self.setup.program);
         command.args(self.setup.agent.command.iter().skip(1));
         command.env("ATOLL_ISSUE", iteration.issue.0.to_string()).env("ATOLL_ITERATION", iteration.number.to_string());
@@ -29,10 +29,10 @@ impl Agent for Command {
             command.env("OPENAI_BASE_URL", model_url() + "/v1").env("ANTHROPIC_BASE_URL", model_url());
             command.env("OPENAI_API_KEY", PLACEHOLDER_KEY).env("ANTHROPIC_API_KEY", PLACEHOLDER_KEY);
         }
-        let mut conversation = self.launcher.converse(&mut command, &iteration.prompt, &voice)?;
+        let mut conversation = self.launcher.converse(&mut command, &iteration.prompt, &sink)?;
         let mut said = String::new();
         while let Some(line) = conversation.line().await {
-            voice.say(Stream::Text, &line).await;
+            sink.say(Stream::Text, &line).await;
             said += &line;
             if said.len() > 2 * TEXT_LIMIT {
                 said = text::tail(&said, TEXT_LIMIT).into_owned();

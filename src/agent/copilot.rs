@@ -14,7 +14,7 @@ use github_copilot_sdk::{
 use serde_json::{Value, json};
 use tokio::process::Child;
 
-use super::{Agent, Voice, model_url, process::Launcher, str_at, tools_url};
+use super::{Agent, OutputSink, model_url, process::Launcher, str_at, tools_url};
 use crate::{
     core::{
         config::{ProviderKind, WireApi},
@@ -68,12 +68,12 @@ impl Copilot {
         Ok(client)
     }
 
-    async fn in_new_session(&mut self, prompt: &str, voice: Voice) -> Result<String> {
+    async fn in_new_session(&mut self, prompt: &str, sink: OutputSink) -> Result<String> {
         let client = self.client().await?;
         let session = client.create_session(self.session_config()).await.context("could not open a session")?;
         let (_, runtime) = self.runtime.as_mut().context("is not running")?;
         let said = tokio::select! {
-            said = converse(&session, prompt, voice) => said?,
+            said = converse(&session, prompt, sink) => said?,
             status = runtime.wait() => bail!("exited with status {}", super::process::code(status?)),
         };
         // The SDK's own way to end a session is newer than the pinned runtime.
@@ -129,14 +129,14 @@ async fn services_default() -> Option<String> {
 
 #[async_trait]
 impl Agent for Copilot {
-    async fn turn(&mut self, iteration: &Iteration, voice: Voice) -> Result<String> {
-        match self.in_new_session(&iteration.prompt, voice.clone()).await {
+    async fn turn(&mut self, iteration: &Iteration, sink: OutputSink) -> Result<String> {
+        match self.in_new_session(&iteration.prompt, sink.clone()).await {
             // The runtime's default is built into it, and a plan may lack that model or GitHub may retire it.
             Err(error) if self.setup.agent.model.is_none() && error.to_string().contains("No model available") => {
                 let model = services_default().await.context("has no default model on this plan; pass --model")?;
-                voice.say(Stream::Output, &format!("Using {model}, the subscription's default model.\n")).await;
+                sink.say(Stream::Output, &format!("Using {model}, the subscription's default model.\n")).await;
                 self.setup.agent.model = Some(model);
-                self.in_new_session(&iteration.prompt, voice).await
+                self.in_new_session(&iteration.prompt, sink).await
             }
             said => said,
         }
@@ -150,7 +150,7 @@ impl Agent for Copilot {
     }
 }
 
-async fn converse(session: &Session, prompt: &str, mut voice: Voice) -> Result<String> {
+async fn converse(session: &Session, prompt: &str, mut sink: OutputSink) -> Result<String> {
     let mut events = session.subscribe();
     session.send(prompt).await.context("did not take the prompt")?;
     let (mut said, mut has_answered, mut is_resting, mut helpers) = (String::new(), false, false, 0);
@@ -168,23 +168,23 @@ async fn converse(session: &Session, prompt: &str, mut voice: Voice) -> Result<S
         let data = &event.data;
         let is_own = event.agent_id.is_none() && data["parentToolCallId"].is_null();
         match event.event_type.as_str() {
-            "assistant.reasoning_delta" => voice.say(Stream::Reasoning, str_at(data, "/deltaContent")).await,
-            "assistant.message_delta" => voice.say(Stream::Text, str_at(data, "/deltaContent")).await,
-            "assistant.message_start" => voice.end_message().await,
+            "assistant.reasoning_delta" => sink.say(Stream::Reasoning, str_at(data, "/deltaContent")).await,
+            "assistant.message_delta" => sink.say(Stream::Text, str_at(data, "/deltaContent")).await,
+            "assistant.message_start" => sink.end_message().await,
             "assistant.message" if is_own => {
                 said = str_at(data, "/content").to_owned();
                 has_answered = data["toolRequests"].as_array().is_none_or(Vec::is_empty);
-                voice.end_message().await;
+                sink.end_message().await;
             }
             "assistant.turn_start" if is_own => (has_answered, is_resting) = (false, false),
             "assistant.turn_end" if is_own => is_resting = has_answered,
             "subagent.started" => helpers += 1,
             "subagent.completed" | "subagent.failed" => helpers -= 1,
-            "tool.execution_start" => voice.tool_started(str_at(data, "/toolName"), &data["arguments"]).await,
+            "tool.execution_start" => sink.tool_started(str_at(data, "/toolName"), &data["arguments"]).await,
             "tool.execution_complete" => {
                 let output = data["error"]["message"].as_str().unwrap_or(str_at(data, "/result/content"));
                 let quiet = output.rsplit_once("<shellId: ").filter(|(_, end)| end.ends_with(" exit code 0>"));
-                voice.tool_ended(quiet.map_or(output, |(output, _)| output)).await
+                sink.tool_ended(quiet.map_or(output, |(output, _)| output)).await
             }
             "session.error" if is_own && !event.is_transient_error() => bail!("failed: {}", str_at(data, "/message")),
             "session.idle" if is_own => return Ok(said),

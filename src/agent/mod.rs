@@ -20,7 +20,7 @@ use crate::{
 #[async_trait]
 pub trait Agent: Send {
     /// Runs one iteration, and returns the agent's own final text. An error's words follow "the agent".
-    async fn turn(&mut self, iteration: &Iteration, voice: Voice) -> Result<String>;
+    async fn turn(&mut self, iteration: &Iteration, sink: OutputSink) -> Result<String>;
 
     /// Ends every process that the turn started. `finished` is false if it failed or was cut short.
     fn rest(&mut self, finished: bool);
@@ -45,12 +45,12 @@ fn tools_url() -> String {
 
 /// Tells the coordinator what an agent is doing.
 #[derive(Clone)]
-pub struct Voice {
+pub struct OutputSink {
     reports: mpsc::Sender<Report>,
     tools_running: usize,
 }
 
-impl Voice {
+impl OutputSink {
     pub fn new(reports: mpsc::Sender<Report>) -> Self {
         Self { reports, tools_running: 0 }
     }

@@ -23,10 +23,10 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
-use super::Voice;
+use super::OutputSink;
 use crate::{
     core::{event, text},
-    link::{KIT, PORT, WORKTREE},
+    link::{BUNDLE, PORT, WORKTREE},
 };
 
 /// Processes inherit this variable, so it finds even those that leave their process group.
@@ -58,8 +58,8 @@ impl Launcher {
             |names: &[&str], value: String| variables.extend(names.iter().map(|&name| (name.into(), value.clone())));
         set(&PROXY, format!("http://{PORT}"));
         set(&["NO_PROXY", "no_proxy"], "localhost,127.0.0.1,::1".into());
-        set(&CERTIFICATES, format!("{KIT}/ca.pem"));
-        set(&["APT_CONFIG"], format!("{KIT}/apt.conf"));
+        set(&CERTIFICATES, format!("{BUNDLE}/ca.pem"));
+        set(&["APT_CONFIG"], format!("{BUNDLE}/apt.conf"));
         // Where pip and the like put programs for a user who is not root.
         set(&["PATH"], format!("{}/.local/bin:{}", inherited("HOME"), inherited("PATH")));
         variables.extend(users_own);
@@ -116,20 +116,20 @@ impl Launcher {
         }
     }
 
-    /// Starts an agent's program with `prompt` on its stdin. Its stderr goes to `voice`.
-    pub fn converse(&self, command: &mut Command, prompt: &str, voice: &Voice) -> Result<Conversation> {
+    /// Starts an agent's program with `prompt` on its stdin. Its stderr goes to `sink`.
+    pub fn converse(&self, command: &mut Command, prompt: &str, sink: &OutputSink) -> Result<Conversation> {
         let mut child = self.spawn(command)?;
         let (mut stdin, prompt) = (child.stdin.take().context("has no stdin")?, prompt.to_owned());
         tokio::spawn(async move { stdin.write_all(prompt.as_bytes()).await });
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("has no output")?;
         let (line_sender, lines) = mpsc::channel(16);
-        let (launcher, voice) = (self.clone(), voice.clone());
+        let (launcher, sink) = (self.clone(), sink.clone());
         let ending = tokio::spawn(async move {
             let mut last_words = String::new();
             let complain = async {
                 let mut complaints = lines_of(stderr);
                 while let Some(line) = complaints.next().await {
-                    voice.say(event::Stream::Output, &line).await;
+                    sink.say(event::Stream::Output, &line).await;
                     last_words = text::tail(&(std::mem::take(&mut last_words) + &line), 500).into_owned();
                 }
             };

@@ -6,13 +6,13 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
-    coordinator::Project,
     core::{
         config::{AgentKind, Mode, Provider, ProviderKind, TrackerKind, Verify, WebUrl, WireApi},
         issue::Number,
-        mistake::mistake,
         secrets::Overrides,
+        user_error::user_error,
     },
+    project::Project,
 };
 
 /// Works through a backlog with coding agents in sandboxes, and lands only verified commits.
@@ -272,7 +272,7 @@ impl Settings {
         };
         if let Some(file) = self.progress_file.map(from_root) {
             if !file.components().all(|part| matches!(part, std::path::Component::Normal(_))) {
-                return Err(mistake(format!("{} is not in the repository", file.display()), "mend --progress-file"));
+                return Err(user_error(format!("{} is not in the repository", file.display()), "fix --progress-file"));
             }
             project.progress_file = file.to_string_lossy().replace('\\', "/");
         }

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, anyhow};
 
 use super::{args::Serve, serve::DEMO_FOLDER};
 use crate::{
-    coordinator::{self, Events, Project},
-    core::mistake::mistake,
+    core::user_error::user_error,
+    events::Events,
     git::{Git, Login, Remote, Repository},
+    project::Project,
     store, tracker,
 };
 
@@ -22,7 +23,7 @@ pub async fn begin(folder: &Path, url: &str) -> Result<Repository> {
             |file: std::fs::DirEntry| !["lost+found", DEMO_FOLDER].iter().any(|own| file.file_name() == *own);
         if folder.read_dir()?.flatten().any(is_foreign) {
             let what = format!("cannot clone into {}, which is not empty", folder.display());
-            return Err(mistake(what, "start in an empty folder, or unset ATOLL_REPO_URL"));
+            return Err(user_error(what, "start in an empty folder, or unset ATOLL_REPO_URL"));
         }
         Git::new(folder, ["init", "-q"]).run().await?;
     }
@@ -33,7 +34,7 @@ pub async fn begin(folder: &Path, url: &str) -> Result<Repository> {
         repository.git(["config", "--", "remote.origin.url", url]).run().await?;
     } else if origin != Some(url) {
         let what = format!("{} holds a clone of another repository than ATOLL_REPO_URL", folder.display());
-        return Err(mistake(
+        return Err(user_error(
             what,
             "use a new folder or volume; if the repository has moved, `git remote set-url origin`",
         ));
@@ -74,8 +75,8 @@ pub async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
 async fn login(repository: &Repository, url: &str, args: &Serve) -> Result<Login> {
     let mut settings = Project::open(&repository.root).await.map(|project| project.config.tracker).unwrap_or_default();
     settings.kind = args.tracker.or(settings.kind);
-    let unknown = |_| mistake("cannot tell what kind of host it is", "set ATOLL_TRACKER to github, gitea or azure");
+    let unknown = |_| user_error("cannot tell what kind of host it is", "set ATOLL_TRACKER to github, gitea or azure");
     let location = tracker::locate(&settings, Some(url)).map_err(unknown)?;
     let tracker = tracker::connect(location.clone(), "", &repository.state_dir()).await?;
-    coordinator::login(&location, &*tracker).context("this tracker's token is not for git")
+    crate::project::tracker::login(&location, &*tracker).context("this tracker's token is not for git")
 }

@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 
 use super::{Exit, args::Ui, run, terminal::say};
 use crate::{
-    coordinator::Project,
-    core::{config::Config, digest::fingerprint, mistake::mistake},
+    core::{config::Config, digest::fingerprint, user_error::user_error},
     git::Git,
-    sandbox::{Owner, docker::Daemon, kit},
+    project::Project,
+    sandbox::{Owner, bundle, docker::Daemon},
 };
 
 const FILES: [(&str, &str); 7] = [
@@ -46,7 +46,7 @@ pub async fn make(folder: Option<PathBuf>) -> Result<Project> {
     if let Some(folder) =
         folder.as_ref().filter(|folder| folder.read_dir().is_ok_and(|mut files| files.next().is_some()))
     {
-        return Err(mistake(format!("{} is not empty", folder.display()), "name a new folder"));
+        return Err(user_error(format!("{} is not empty", folder.display()), "name a new folder"));
     }
     let image = image().await?;
     let folder =
@@ -82,7 +82,7 @@ pub async fn image() -> Result<String> {
         let is_binary = |path: &PathBuf| std::fs::read(path).is_ok_and(|program| program.starts_with(b"\x7fELF"));
         let program = std::env::split_paths(&folders).map(|folder| folder.join(name)).find(is_binary);
         let program = program.with_context(|| format!("the demo needs `{name}` on the PATH"))?;
-        for library in kit::libraries(&program) {
+        for library in bundle::libraries(&program) {
             // The image has no loader cache, so a library also goes where every loader looks.
             files.extend(library.file_name().map(|name| (Path::new("/usr/lib").join(name), library.clone())));
             files.insert((library.clone(), library));
@@ -96,7 +96,7 @@ pub async fn image() -> Result<String> {
     let archive = || {
         let mut archive = tar::Builder::new(tempfile::tempfile()?);
         for (place, file) in &files {
-            kit::add(&mut archive, place.strip_prefix("/")?, file.metadata()?.len(), std::fs::File::open(file)?)?;
+            bundle::add(&mut archive, place.strip_prefix("/")?, file.metadata()?.len(), std::fs::File::open(file)?)?;
         }
         let mut archive = archive.into_inner()?;
         archive.rewind()?;

@@ -5,12 +5,13 @@ use anyhow::{Result, bail, ensure};
 use super::{
     Exit,
     args::Settings,
-    terminal::{Audience, say},
+    terminal::{EventReaders, say},
     trust::Trust,
 };
 use crate::{
-    coordinator::{Project, exec, supply},
     core::{config::AgentKind, config::Size, secrets::Purpose, text},
+    project::Project,
+    provision::exec,
     sandbox,
 };
 
@@ -33,7 +34,7 @@ pub async fn doctor(settings: Settings, trust: Trust) -> Result<Exit> {
     let settings = project.check_settings().and_then(|()| project.prompter()).and_then(|_| project.protected());
     let backlog =
         project.checked_plan().map(|plan| format!("{} chosen, of {} open", plan.chosen().count(), plan.issues.len()));
-    let engine = sandbox::connect(config, supply::owner(&project, "exec")).await.map(|backend| backend.machine());
+    let engine = sandbox::connect(config, project.owner("exec")).await.map(|backend| backend.machine());
     let has_engine = engine.is_ok();
     let findings = [
         report("git", git(&project).await),
@@ -64,7 +65,7 @@ async fn git(project: &Project) -> Result<String> {
 async fn sandbox(project: &Project) -> Result<String> {
     let needs_bash = project.config.agent.kind == AgentKind::Copilot;
     let probe = if needs_bash { "bash -c 'git --version'" } else { "git --version" };
-    let ran = exec::try_out(project, probe, &Audience::on_stderr().events).await?;
+    let ran = exec::try_out(project, probe, &EventReaders::on_stderr().events).await?;
     match ran.failure {
         Some(failure) => bail!("`{probe}` {failure} in the sandbox: {}", ran.output),
         None => Ok(format!("starts, with {}", ran.output.trim())),

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::{
     Exit,
     args::{self, Settings},
-    terminal::{self, Audience},
+    terminal::{self, EventReaders},
     trust::Trust,
 };
-use crate::coordinator::exec;
+use crate::provision::exec;
 
 pub async fn exec(args: args::Exec, trust: Trust) -> Result<Exit> {
     let project = super::project(Settings { image: args.image, ..Settings::default() }).await?;
@@ -22,7 +22,7 @@ pub async fn exec(args: args::Exec, trust: Trust) -> Result<Exit> {
         outputs: args.output,
         output_dir: args.output_dir,
     };
-    let audience = Audience::on_stderr();
-    let status = exec::exec(&project, &job, &audience.events, &terminal::interruptions(&audience.events)?).await?;
+    let readers = EventReaders::on_stderr();
+    let status = exec::exec(&project, &job, &readers.events, &terminal::interruptions(&readers.events)?).await?;
     Ok(Exit(status.try_into().unwrap_or(u8::MAX)))
 }

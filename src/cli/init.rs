@@ -6,18 +6,19 @@ use toml::Value;
 
 use super::{
     args::Settings,
-    terminal::{self, Audience, say},
+    terminal::{self, EventReaders, say},
     trust::{self, Trust},
 };
 use crate::{
-    coordinator::{Project, exec},
     core::{
         config::{self, AgentKind, Config, Mode, ProviderKind, Verify},
-        mistake::mistake,
         prompt,
         stack::{self, Language, Stack},
         text,
+        user_error::user_error,
     },
+    project::Project,
+    provision::exec,
 };
 
 const DOCKERFILE: &str = "atoll.Dockerfile";
@@ -54,7 +55,7 @@ pub async fn init(settings: Settings, yes: bool, trust: Trust) -> Result<()> {
             create(&project, DOCKERFILE, &starter)?;
             if read(DOCKERFILE) != starter {
                 let what = format!("there is an {DOCKERFILE} that Atoll did not write");
-                return Err(mistake(what, "remove it, or pass --image"));
+                return Err(user_error(what, "remove it, or pass --image"));
             }
             project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
         }
@@ -120,34 +121,34 @@ fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
     config.agent.kind = agent.or(fitting).unwrap_or_default();
 }
 
-/// Runs `setup` in a sandbox, and offers to allow each host that it asks for. Returns what the user must mend in
+/// Runs `setup` in a sandbox, and offers to allow each host that it asks for. Returns what the user must fix in
 /// the settings.
 async fn try_setup(project: &mut Project, yes: bool) -> Result<Option<anyhow::Error>> {
     let Some(setup) = project.config.setup.clone() else { return Ok(None) };
     for _ in 0..SETUP_ROUNDS {
         say(format!("Trying `{setup}` in a sandbox."));
-        let ran = exec::try_out(project, &setup, &Audience::on_stderr().events).await?;
+        let ran = exec::try_out(project, &setup, &EventReaders::on_stderr().events).await?;
         let Some(failure) = ran.failure else {
             say("It works.");
             return Ok(None);
         };
         if ran.refused.is_empty() {
             let what = format!("`setup` {failure}:\n{}", text::tail(&ran.output, 2000));
-            return Ok(Some(mistake(what, "mend `setup` or `image` in atoll.toml")));
+            return Ok(Some(user_error(what, "fix `setup` or `image` in atoll.toml")));
         }
         let hosts = text::list(&ran.refused);
         let need = format!("`setup` needs to reach {hosts}");
         if !yes && !terminal::is_interactive() {
-            return Err(mistake(need, "pass --yes, which allows the public hosts that it asks for"));
+            return Err(user_error(need, "pass --yes, which allows the public hosts that it asks for"));
         }
         let is_granted = yes && crate::gateway::are_public(&ran.refused).await;
         if !is_granted && !terminal::confirm(&format!("{need}. Let every sandbox reach that?")) {
-            return Ok(Some(mistake(need, "add that to `allow_hosts` in atoll.toml, or mend `setup`")));
+            return Ok(Some(user_error(need, "add that to `allow_hosts` in atoll.toml, or fix `setup`")));
         }
         say(format!("Allowed {hosts}."));
         project.config.sandbox.allow_hosts.extend(ran.refused);
     }
-    Ok(Some(mistake("`setup` keeps asking for more hosts", "complete `allow_hosts` in atoll.toml")))
+    Ok(Some(user_error("`setup` keeps asking for more hosts", "complete `allow_hosts` in atoll.toml")))
 }
 
 fn settings_file(config: &Config) -> String {

@@ -6,14 +6,14 @@ use anyhow::Result;
 
 use super::terminal;
 use crate::{
-    coordinator::Project,
     core::{
         issue::Number,
-        mistake::mistake,
         record::{Park, Request},
         status::Live,
         text,
+        user_error::user_error,
     },
+    project::Project,
     store::{self, transcripts::Transcripts},
     ui::{report, stream::Printer},
 };
@@ -36,7 +36,7 @@ pub async fn logs(project: &Project, number: Number, follow: bool) -> Result<()>
     let (transcripts, mut printer, mut offset) =
         (Transcripts::new(&state_dir), Printer::new(terminal::stdout(), false), 0);
     if transcripts.length(number) == 0 && !(follow && store::running(&state_dir)) {
-        return Err(mistake(format!("{number} has no transcript"), "see `atoll status`"));
+        return Err(user_error(format!("{number} has no transcript"), "see `atoll status`"));
     }
     loop {
         let goes_on = follow && store::running(&state_dir);
@@ -71,7 +71,9 @@ pub async fn approve(project: &Project, number: Number) -> Result<()> {
             approved = text::list(paths.iter().chain(objections.iter().flat_map(|objection| &objection.paths)));
             Ok(Request::Approve { fingerprint: fingerprint.clone() })
         }
-        _ => Err(mistake(format!("{number} is not waiting for approval"), format!("see `atoll status {}`", number.0))),
+        _ => {
+            Err(user_error(format!("{number} is not waiting for approval"), format!("see `atoll status {}`", number.0)))
+        }
     };
     let run = project.request(number, request).await?;
     acknowledge(format!("Approved {number}'s change to {approved}, exactly as it is now."), run);

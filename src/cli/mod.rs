@@ -21,12 +21,12 @@ use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
 use trust::Trust;
 
 use crate::{
-    coordinator::Project,
     core::{
-        mistake::{Mistake, mistake},
         secrets::Overrides,
+        user_error::{UserError, user_error},
     },
     git::{Repository, land},
+    project::Project,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +90,7 @@ fn finish(mut runtime: tokio::runtime::Builder, command: impl Future<Output = Re
     });
     let exit = ended.unwrap_or_else(|error| {
         terminal::complain(&error);
-        if error.is::<Mistake>() { Exit::USAGE } else { Exit::ERROR }
+        if error.is::<UserError>() { Exit::USAGE } else { Exit::ERROR }
     });
     exit.0.into()
 }
@@ -104,7 +104,7 @@ async fn project(settings: Settings) -> Result<Project> {
 async fn dispatch(cli: Cli) -> Result<Exit> {
     if let Some(folder) = &cli.working_dir {
         std::env::set_current_dir(folder)
-            .map_err(|error| mistake(format!("cannot enter {}: {error}", folder.display()), "mend --working-dir"))?;
+            .map_err(|error| user_error(format!("cannot enter {}: {error}", folder.display()), "fix --working-dir"))?;
     }
     let trust = if cli.trust { Trust::Accept } else { Trust::Ask };
     let last_run = async || {

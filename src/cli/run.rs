@@ -6,17 +6,20 @@ use super::{
     Exit,
     args::{Run, Ui},
     init, project, screen,
-    terminal::{self, Audience},
+    terminal::{self, EventReaders},
     trust::{self, Trust},
 };
 use crate::{
-    coordinator::{self, Halt, Lifetime, Project},
     core::{
         config::{self, TrackerKind},
         schedule::Stage,
         secrets::{Overrides, Purpose},
         text,
     },
+    project::Project,
+    runner,
+    runner::Halt,
+    runner::Lifetime,
     store::transcripts::Transcripts,
     ui::{report, tui::View},
 };
@@ -51,26 +54,26 @@ pub async fn run(args: Run, trust: Trust) -> Result<Exit> {
     work(project, if args.json == Some(true) { Ui::Json } else { args.ui }).await
 }
 
-/// An audience that keeps the transcripts.
-pub fn audience(state_dir: &std::path::Path) -> Audience {
-    let (mut audience, transcripts) = (Audience::default(), Transcripts::new(state_dir));
-    audience.add(move |feed| transcripts.record(feed));
-    audience
+/// An readers that keeps the transcripts.
+pub fn readers(state_dir: &std::path::Path) -> EventReaders {
+    let (mut readers, transcripts) = (EventReaders::default(), Transcripts::new(state_dir));
+    readers.add(move |feed| transcripts.record(feed));
+    readers
 }
 
 pub async fn work(project: Project, ui: Ui) -> Result<Exit> {
-    let mut audience = audience(&project.repository.state_dir());
-    let stop = terminal::interruptions(&audience.events)?;
+    let mut readers = readers(&project.repository.state_dir());
+    let stop = terminal::interruptions(&readers.events)?;
     match ui {
-        Ui::Json => audience.add(terminal::print_json),
+        Ui::Json => readers.add(terminal::print_json),
         Ui::Auto if screen::is_available() => {
             let (runtime, view, stop) =
                 (tokio::runtime::Handle::current(), View::new(project.config.prices), stop.clone());
-            audience.add(move |feed| screen::show(&runtime, feed, view, &stop));
+            readers.add(move |feed| screen::show(&runtime, feed, view, &stop));
         }
-        Ui::Auto | Ui::Plain => audience.add(terminal::print_lines),
+        Ui::Auto | Ui::Plain => readers.add(terminal::print_lines),
     }
-    let Some(outcome) = coordinator::run(project, Lifetime::Backlog, audience.events.clone(), stop).await? else {
+    let Some(outcome) = runner::run(project, Lifetime::Backlog, readers.events.clone(), stop).await? else {
         return Ok(Exit::INTERRUPTED);
     };
     match outcome.halt {

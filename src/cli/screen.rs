@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::terminal;
 use crate::{
-    coordinator::Feed,
-    core::event::What,
+    core::event::EventKind,
+    events::Feed,
     ui::{stream::Printer, tui::View},
 };
 
@@ -91,9 +91,9 @@ pub fn show(runtime: &Handle, mut feed: Feed, mut view: View, stop: &Cancellatio
                     event = Feed::next(&mut feed) => {
                         let Some(event) = event else { return };
                         view.absorb(&event);
-                        match event.what {
-                            What::RunEnded { .. } => return lasting.push(event),
-                            What::Warning { .. } | What::Landed { .. } | What::Proposed { .. } => lasting.push(event),
+                        match event.kind {
+                            EventKind::RunEnded { .. } => return lasting.push(event),
+                            EventKind::Warning { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. } => lasting.push(event),
                             _ => {}
                         }
                     }

@@ -19,15 +19,19 @@ use super::{
     trust::{self, Trust},
 };
 use crate::{
-    coordinator::{self, Events, Halt, Lifetime, Project},
     core::{
         config::{self, Mode, WebUrl},
-        event::What,
-        mistake::mistake,
+        event::EventKind,
         secrets::{Overrides, Purpose},
+        user_error::user_error,
     },
     env::variable,
+    events::Events,
     git::Repository,
+    project::Project,
+    runner,
+    runner::Halt,
+    runner::Lifetime,
     ui::web::{Site, Token, Trouble, webhook},
 };
 
@@ -45,7 +49,7 @@ enum Source {
 
 pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     let listener = TcpListener::bind(&args.listen).await.map_err(|error| {
-        mistake(format!("cannot listen on {}: {error}", args.listen), "name another HOST:PORT with --listen")
+        user_error(format!("cannot listen on {}: {error}", args.listen), "name another HOST:PORT with --listen")
     })?;
     let source = match variable("ATOLL_REPO_URL") {
         Some(url) => Source::Clone(url),
@@ -57,18 +61,18 @@ pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     let token = given.as_deref().map_or_else(|| Token::kept_in(&state_dir), |token| Ok(Token(token.into())))?;
     let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
 
-    let mut audience = run::audience(&state_dir);
-    let (events, is_demo) = (audience.events.clone(), matches!(source, Source::Demo(_)));
+    let mut readers = run::readers(&state_dir);
+    let (events, is_demo) = (readers.events.clone(), matches!(source, Source::Demo(_)));
     let site = Site::new(token.clone(), address.clone(), is_demo, events.clone());
-    audience.add({
+    readers.add({
         let site = site.clone();
         move |feed| site.follow(feed)
     });
     if args.json {
-        audience.add(terminal::print_json);
+        readers.add(terminal::print_json);
     } else {
         // Agents' output is in the transcripts. Here it would push all else out of a bounded log.
-        audience.add(|feed| terminal::print_some(feed, |what| !matches!(what, What::Agent { .. })));
+        readers.add(|feed| terminal::print_some(feed, |what| !matches!(what, EventKind::Agent { .. })));
     }
     let stop = terminal::interruptions(&events)?;
     tokio::spawn(webhook::announce(site.clone(), events.subscribe()));
@@ -107,7 +111,7 @@ async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Event
                 return Ok(None);
             };
             site.show(&project);
-            let outcome = coordinator::run(project, Lifetime::Forever, events.clone(), stop.clone()).await?;
+            let outcome = runner::run(project, Lifetime::Forever, events.clone(), stop.clone()).await?;
             anyhow::Ok(outcome.and_then(|outcome| outcome.halt))
         };
         let (Err(error) | Ok(Some(Halt::Failed(error)))) = run.await else { return };

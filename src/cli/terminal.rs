@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::Exit;
 use crate::{
-    coordinator::{Events, Feed},
-    core::{event::What, text},
+    core::{event::EventKind, text},
+    events::Events,
+    events::Feed,
     ui::stream::{Printer, describe},
 };
 
@@ -59,12 +60,12 @@ pub fn confirm(question: &str) -> bool {
 
 /// The readers of a command's events, each on a thread of its own.
 #[derive(Default)]
-pub struct Audience {
+pub struct EventReaders {
     pub events: Events,
     readers: Vec<JoinHandle<()>>,
 }
 
-impl Audience {
+impl EventReaders {
     pub fn add(&mut self, read: impl FnOnce(Feed) + Send + 'static) {
         let feed = self.events.subscribe();
         self.readers.push(std::thread::spawn(|| read(feed)));
@@ -72,17 +73,17 @@ impl Audience {
 
     /// For a command whose stdout is not Atoll's to use.
     pub fn on_stderr() -> Self {
-        let mut audience = Self::default();
-        audience.add(|feed| {
-            for (_, words) in feed.filter_map(|event| describe(&event.what)) {
+        let mut readers = Self::default();
+        readers.add(|feed| {
+            for (_, words) in feed.filter_map(|event| describe(&event.kind)) {
                 _ = writeln!(std::io::stderr(), "atoll: {}", text::printable(&words));
             }
         });
-        audience
+        readers
     }
 }
 
-impl Drop for Audience {
+impl Drop for EventReaders {
     fn drop(&mut self) {
         self.events.close();
         self.readers.drain(..).for_each(|reader| _ = reader.join());
@@ -93,13 +94,13 @@ pub fn print_lines(feed: Feed) {
     print_some(feed, |_| true);
 }
 
-pub fn print_some(mut feed: Feed, is_wanted: impl Fn(&What) -> bool) {
+pub fn print_some(mut feed: Feed, is_wanted: impl Fn(&EventKind) -> bool) {
     let mut printer = Printer::new(stdout(), true);
     while let Some(event) = Iterator::next(&mut feed) {
-        if is_wanted(&event.what) {
+        if is_wanted(&event.kind) {
             _ = printer.print(&event);
         }
-        if feed.is_empty() || matches!(event.what, What::RunEnded { .. }) {
+        if feed.is_empty() || matches!(event.kind, EventKind::RunEnded { .. }) {
             _ = printer.flush();
         }
     }

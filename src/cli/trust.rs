@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 
 use super::terminal;
 use crate::{
-    coordinator::Project,
     core::{
-        mistake::mistake,
         permissions::{self, Approval, Checkout, Permission},
         secrets::{self, Overrides, Purpose, Route},
+        user_error::user_error,
     },
     env::variable,
+    project::Project,
 };
 
 /// What a command does about a permission that the user has not given yet.
@@ -78,7 +78,7 @@ impl Trust {
         if !new_routes.is_subset(&needed) {
             hint += &format!(". That also lets other commands:{}", list(new_routes.difference(&needed)));
         }
-        Err(mistake(request, hint))
+        Err(user_error(request, hint))
     }
 }
 

@@ -5,14 +5,14 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::issue::{Author, Comment, Issue, Number, State};
+use super::issue::{Author, Comment, Issue, IssueState, Number};
 
 /// Issues in order of number. Several lists in a row, as `gh api --paginate` prints them, read as one.
 pub fn parse(json: &str) -> Result<Vec<Issue>> {
     ensure!(json.trim_start().starts_with('['), "expected a list of issues, starting with `[`");
     let mut issues = Vec::new();
-    for page in serde_json::Deserializer::from_str(json).into_iter::<Vec<Entry>>() {
-        issues.extend(page?.into_iter().filter(|entry| entry.pull_request.is_none()).map(Issue::from));
+    for page in serde_json::Deserializer::from_str(json).into_iter::<Vec<RawIssue>>() {
+        issues.extend(page?.into_iter().filter(|raw| raw.pull_request.is_none()).map(Issue::from));
     }
     let mut seen = HashSet::new();
     let mut keys = HashSet::new();
@@ -27,7 +27,7 @@ pub fn parse(json: &str) -> Result<Vec<Issue>> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "an issue with a number and a title")]
-struct Entry {
+struct RawIssue {
     number: Reference,
     title: String,
     #[serde(alias = "description")]
@@ -56,15 +56,15 @@ struct Entry {
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-struct StateName(State);
+struct StateName(IssueState);
 
 impl TryFrom<String> for StateName {
     type Error = anyhow::Error;
 
     fn try_from(name: String) -> Result<Self> {
         match name.trim().to_lowercase().as_str() {
-            "open" | "opened" | "" => Ok(Self(State::Open)),
-            "closed" | "done" => Ok(Self(State::Closed)),
+            "open" | "opened" | "" => Ok(Self(IssueState::Open)),
+            "closed" | "done" => Ok(Self(IssueState::Closed)),
             _ => bail!("the state {name:?} is neither \"open\" nor \"closed\""),
         }
     }
@@ -155,8 +155,8 @@ fn author(person: Option<Person>, association: Option<String>) -> Option<Author>
     }
 }
 
-impl From<Entry> for Issue {
-    fn from(entry: Entry) -> Self {
+impl From<RawIssue> for Issue {
+    fn from(raw: RawIssue) -> Self {
         let unix = |text: Option<String>| super::text::unix(&text.unwrap_or_default());
         let comment = |remark| match remark {
             Remark::Typed(body) => Comment { author: None, body: unix(Some(body)) },
@@ -165,20 +165,20 @@ impl From<Entry> for Issue {
             }
         };
         Self {
-            number: entry.number.number(),
-            title: super::text::one_line(&entry.title),
-            body: unix(entry.body),
-            url: entry.html_url.or(entry.url).map(|url| url.trim().to_owned()).filter(|url| !url.is_empty()),
-            state: entry.state.map_or(State::Open, |name| name.0),
-            labels: all(entry.labels).map(Name::text).collect(),
-            comments: all(entry.comments).map(comment).collect(),
-            author: author(entry.author, entry.author_association),
-            admitted: entry.admitted.unwrap_or(false),
-            assignees: all(entry.assignees).map(Name::text).collect(),
-            has_pull_request: entry.has_pull_request.unwrap_or(false),
-            reopened_at: entry.reopened_at,
-            blocked_by: all(entry.blocked_by).map(Reference::number).collect(),
-            sub_issues: all(entry.sub_issues).map(Reference::number).collect(),
+            number: raw.number.number(),
+            title: super::text::one_line(&raw.title),
+            body: unix(raw.body),
+            url: raw.html_url.or(raw.url).map(|url| url.trim().to_owned()).filter(|url| !url.is_empty()),
+            state: raw.state.map_or(IssueState::Open, |name| name.0),
+            labels: all(raw.labels).map(Name::text).collect(),
+            comments: all(raw.comments).map(comment).collect(),
+            author: author(raw.author, raw.author_association),
+            admitted: raw.admitted.unwrap_or(false),
+            assignees: all(raw.assignees).map(Name::text).collect(),
+            has_pull_request: raw.has_pull_request.unwrap_or(false),
+            reopened_at: raw.reopened_at,
+            blocked_by: all(raw.blocked_by).map(Reference::number).collect(),
+            sub_issues: all(raw.sub_issues).map(Reference::number).collect(),
         }
     }
 }
@@ -199,7 +199,7 @@ mod tests {
             number: Number(2),
             title: "T".into(),
             url: Some("u".into()),
-            state: State::Closed,
+            state: IssueState::Closed,
             labels: vec!["bug".into()],
             blocked_by: vec![Number(1)],
             ..Issue::default()

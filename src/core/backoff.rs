@@ -20,7 +20,7 @@ pub enum Reaction {
 
 /// What the provider has done so far in this run.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Record {
+pub struct ProviderHistory {
     pub has_answered: bool,
     /// Waits since it last did, and when the first of them began.
     pub waits: u32,
@@ -32,15 +32,15 @@ pub fn react(
     status: Option<u16>,
     header: impl Fn(&str) -> Option<String>,
     body: &str,
-    record: Record,
+    history: ProviderHistory,
     now: Timestamp,
 ) -> Reaction {
-    let waited = record.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
-    let guess = now + SignedDuration::from_secs((1 << record.waits.min(10)).min(LONGEST_GUESS));
+    let waited = history.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
+    let guess = now + SignedDuration::from_secs((1 << history.waits.min(10)).min(LONGEST_GUESS));
     let says = |signs| says(body, signs);
     match status {
         Some(401) => Reaction::EndRun("refused the credential"),
-        Some(403) if !record.has_answered => Reaction::EndRun("refused the credential"),
+        Some(403) if !history.has_answered => Reaction::EndRun("refused the credential"),
         Some(400 | 429) if is_broke(body) => BROKE,
         Some(402) => BROKE,
         // No wait makes room for these.
@@ -51,7 +51,7 @@ pub fn react(
             }
             until => Reaction::WaitUntil(until),
         },
-        None if !record.has_answered && record.waits >= 2 => Reaction::EndRun("cannot be reached"),
+        None if !history.has_answered && history.waits >= 2 => Reaction::EndRun("cannot be reached"),
         None | Some(502..=504 | 529) if waited > SignedDuration::from_hours(1) => {
             Reaction::EndRun("has been down for an hour")
         }
@@ -107,7 +107,7 @@ mod tests {
 
     fn after(status: u16, retry_after: &str, body: &str) -> Reaction {
         let header = |name: &str| (name == "retry-after").then(|| retry_after.to_owned());
-        react(Some(status), header, body, Record::default(), Timestamp::UNIX_EPOCH)
+        react(Some(status), header, body, ProviderHistory::default(), Timestamp::UNIX_EPOCH)
     }
 
     #[test]

@@ -11,12 +11,12 @@ pub struct Event {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub issue: Option<Number>,
     #[serde(flatten)]
-    pub what: What,
+    pub kind: EventKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum What {
+pub enum EventKind {
     RunStarted {
         target: String,
         commit: Commit,
@@ -46,7 +46,8 @@ pub enum What {
     },
     Checkpoint {
         commit: Commit,
-        mishap: Option<String>,
+        #[serde(rename = "mishap")]
+        error: Option<String>,
     },
     /// The worker let go of the issue.
     Released {
@@ -109,8 +110,8 @@ pub enum Verdict {
 impl Event {
     /// Every issue whose transcript this belongs in.
     pub fn issues(&self) -> &[Number] {
-        match &self.what {
-            What::CheckStarted { issues, .. } | What::CheckEnded { issues, .. } => issues,
+        match &self.kind {
+            EventKind::CheckStarted { issues, .. } | EventKind::CheckEnded { issues, .. } => issues,
             _ => self.issue.as_slice(),
         }
     }

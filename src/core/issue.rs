@@ -36,7 +36,7 @@ pub struct Key(pub String);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum State {
+pub enum IssueState {
     #[default]
     Open,
     Closed,
@@ -63,7 +63,7 @@ pub struct Issue {
     pub title: String,
     pub body: String,
     pub url: Option<String>,
-    pub state: State,
+    pub state: IssueState,
     pub labels: Vec<String>,
     pub comments: Vec<Comment>,
     /// None: the user chose it for the file.

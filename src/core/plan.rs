@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     config::Issues,
-    issue::{Author, Issue, Key, Number, State},
+    issue::{Author, Issue, IssueState, Key, Number},
     references, text,
 };
 
@@ -54,7 +54,7 @@ impl Plan {
     /// If `named` holds any issues, they are the choice, whoever wrote them and however they are labelled.
     pub fn new(backlog: Vec<Issue>, rules: &Issues, named: &[Number]) -> Self {
         let listed: BTreeSet<_> = backlog.iter().map(|issue| issue.number).collect();
-        let backlog: Vec<_> = backlog.into_iter().filter(|issue| issue.state == State::Open).collect();
+        let backlog: Vec<_> = backlog.into_iter().filter(|issue| issue.state == IssueState::Open).collect();
         let open: BTreeSet<_> = backlog.iter().map(|issue| issue.number).collect();
         let mut plan = Self::default();
         let mut absent = BTreeSet::<Number>::new();

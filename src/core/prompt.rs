@@ -3,13 +3,13 @@
 use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context, syntax::SyntaxConfig, value::Serde};
 
-use super::{excerpt, issue::Number, objection::Objection, progress, record::Setback, status::Facts, text};
+use super::{excerpt, issue::Number, objection::Objection, progress, record::ReworkReason, status::Facts, text};
 
 // Atoll's own share of a prompt: with the templates, these add up to under 16 KB.
 const TASKS: usize = 1800;
 const OWN_NOTES: usize = 2400;
 const DIGEST: usize = 3000;
-const SETBACK: usize = 3200;
+const REWORK: usize = 3200;
 const GUIDANCE: usize = 1000;
 const CHECKPOINT: usize = 900;
 // The issue's share.
@@ -58,22 +58,22 @@ impl Prompter {
         let tasks = tasks.iter().map(|task| format!("{task}\n"));
         let others = entries_in_flight(facts, number).chain(progress::entries(log));
         let unmerged = record.work.as_ref().map(|work| work.unmerged_paths()).unwrap_or_default();
-        let (repair, detail) = match &record.setback {
-            _ if !unmerged.is_empty() => ("conflict", text::head(&unmerged.join("\n"), SETBACK).into_owned()),
-            Some(Setback::Objections { .. }) => ("objections", String::new()),
-            Some(Setback::Red { ending, output }) => {
-                ("red", format!("{}\n[the check {ending}]", excerpt::of(output, SETBACK).trim_end()))
+        let (repair, detail) = match &record.rework {
+            _ if !unmerged.is_empty() => ("conflict", text::head(&unmerged.join("\n"), REWORK).into_owned()),
+            Some(ReworkReason::Objections { .. }) => ("objections", String::new()),
+            Some(ReworkReason::Red { ending, output }) => {
+                ("red", format!("{}\n[the check {ending}]", excerpt::of(output, REWORK).trim_end()))
             }
-            Some(Setback::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
-            Some(Setback::Conflict { .. }) => ("merged", String::new()),
+            Some(ReworkReason::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
+            Some(ReworkReason::Conflict { .. }) => ("merged", String::new()),
             None => ("", String::new()),
         };
-        let objections = match &record.setback {
-            Some(Setback::Objections { objections, .. }) => &objections[..],
+        let objections = match &record.rework {
+            Some(ReworkReason::Objections { objections, .. }) => &objections[..],
             _ => &[],
         };
         let listed = |Objection { kind, paths }: &Objection| {
-            (*kind, text::head(&paths.join("\n"), SETBACK / 2 / objections.len()).into_owned())
+            (*kind, text::head(&paths.join("\n"), REWORK / 2 / objections.len()).into_owned())
         };
         let bullets = |items: Vec<String>| {
             let bullets: Vec<_> = items.iter().map(|item| format!("- {item}")).collect();
@@ -95,7 +95,7 @@ impl Prompter {
             tasks => text::head(tasks.collect::<String>().trim_end(), TASKS).into_owned(),
             own_notes => text::tail(record.notes.trim(), OWN_NOTES).into_owned(),
             digest => progress::digest(others, &planned.files, DIGEST),
-            mishap => Serde(record.mishap.as_deref().map(|mishap| text::head(mishap, 500))),
+            last_error => Serde(record.last_error.as_deref().map(|error| text::head(error, 500))),
             repair, detail,
             iteration => record.iterations + 1,
             today => today.to_string(),
@@ -140,8 +140,8 @@ mod tests {
         let record = Record {
             notes: long.clone(),
             tasks: Some(vec![Task { title: "A task with a title".into(), done: false }; 200]),
-            setback: Some(Setback::Red { ending: "exited with status 1".into(), output: long.clone() }),
-            mishap: Some(long.clone()),
+            rework: Some(ReworkReason::Red { ending: "exited with status 1".into(), output: long.clone() }),
+            last_error: Some(long.clone()),
             guidance: vec!["Try again".into(); 500],
             ..Record::default()
         };

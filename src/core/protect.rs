@@ -7,7 +7,7 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use regex::Regex;
 use serde_json::Value;
 
-use super::{agent_files, config::Config, mistake::mistake};
+use super::{agent_files, config::Config, user_error::user_error};
 
 const ALWAYS: &str = "atoll.toml .gitmodules .lfsconfig **/.envrc \
     .github/workflows .github/actions .gitea/workflows .forgejo/workflows .gitlab-ci.yml .gitlab/ci .circleci \
@@ -198,7 +198,7 @@ impl Protected {
         for pattern in &patterns {
             // The user's file system may ignore case.
             let glob = GlobBuilder::new(pattern).case_insensitive(true).literal_separator(true).build();
-            globs.add(glob.map_err(|error| mistake(error, "fix `protect` in atoll.toml"))?);
+            globs.add(glob.map_err(|error| user_error(error, "fix `protect` in atoll.toml"))?);
         }
         let words = commands.iter().flat_map(|command| command.split([';', '&', '|'])).flat_map(words);
         Ok(Self { globs: globs.build()?, patterns, words: words.map(String::from).collect() })

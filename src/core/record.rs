@@ -47,11 +47,13 @@ pub struct Record {
     pub claimed: bool,
     /// The end of the agent's last text.
     pub last_word: String,
-    pub setback: Option<Setback>,
+    #[serde(rename = "setback")]
+    pub rework: Option<ReworkReason>,
     /// The target must be merged in before the next iteration.
     pub behind: bool,
     /// What went wrong with the last iteration, for the next one to know.
-    pub mishap: Option<String>,
+    #[serde(rename = "mishap")]
+    pub last_error: Option<String>,
     pub parked: Option<Park>,
     pub waits_for: Vec<Number>,
     /// What people said when they retried it.
@@ -61,7 +63,8 @@ pub struct Record {
     pub usage: Usage,
     pub proposal: Option<Proposal>,
     /// None if the tracker is not to hear of it.
-    pub told: Option<Told>,
+    #[serde(rename = "told")]
+    pub tracker_state: Option<TrackerState>,
     pub landed: Option<Landed>,
 }
 
@@ -119,7 +122,7 @@ impl fmt::Display for Task {
 /// Why work that was claimed as done came back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Setback {
+pub enum ReworkReason {
     Conflict {
         paths: Vec<String>,
     },
@@ -137,7 +140,7 @@ pub enum Setback {
     },
 }
 
-impl fmt::Display for Setback {
+impl fmt::Display for ReworkReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Conflict { paths } => write!(f, "it conflicts with the target in {}", text::list(paths)),
@@ -203,7 +206,7 @@ pub struct Landed {
 /// The last thing that the tracker has heard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Told {
+pub enum TrackerState {
     Nothing,
     Taken,
     Comment(String),
@@ -230,7 +233,7 @@ pub struct Proposal {
 
 /// How one iteration ended.
 #[derive(Clone, Debug)]
-pub struct Turn {
+pub struct IterationResult {
     pub work: Work,
     /// Something besides the notes is different.
     pub changed: bool,
@@ -260,30 +263,30 @@ pub enum Request {
 }
 
 impl Record {
-    pub fn absorb(&mut self, turn: Turn) {
+    pub fn absorb(&mut self, result: IterationResult) {
         // Notes that went into a stash or onto a side branch come back when that is applied.
         let may_repeat_notes = !self.saved.is_empty();
-        self.work = Some(turn.work);
-        self.saved = turn.saved;
-        self.remarks = turn.remarks;
-        self.mishap = None;
-        match turn.notes {
+        self.work = Some(result.work);
+        self.saved = result.saved;
+        self.remarks = result.remarks;
+        self.last_error = None;
+        match result.notes {
             Notes::Added(more) if may_repeat_notes && self.notes.contains(more.trim()) => {}
             Notes::Added(more) if self.notes.len() + more.len() <= NOTES_LIMIT => self.notes += &more,
             Notes::Reworded(all) if all.len() <= NOTES_LIMIT => self.notes = all,
-            _ => self.mishap = Some("Its notes were over 1 MiB and were not kept. Write short ones.".into()),
+            _ => self.last_error = Some("Its notes were over 1 MiB and were not kept. Write short ones.".into()),
         }
-        if turn.changed {
+        if result.changed {
             self.idle = 0;
         }
-        if turn.end != End::Interrupted {
+        if result.end != End::Interrupted {
             self.iterations += 1;
-            self.idle += u32::from(!turn.changed);
+            self.idle += u32::from(!result.changed);
         }
-        match turn.end {
+        match result.end {
             End::Interrupted => {}
-            End::Failed(cause) => self.mishap = Some(format!("The agent {cause}.")),
-            End::Said(said) => self.hear(&said, turn.has_loose_work),
+            End::Failed(cause) => self.last_error = Some(format!("The agent {cause}.")),
+            End::Said(said) => self.hear(&said, result.has_loose_work),
         }
     }
 
@@ -292,14 +295,14 @@ impl Record {
         self.last_word = text::tail(words.trim(), 1500).into_owned();
         match signal::read(said) {
             Some(Signal::Complete) if self.work.as_ref().is_some_and(|work| !work.unmerged.is_empty()) => {
-                self.mishap = Some("It claimed to be done, but the merge was still unresolved.".into());
+                self.last_error = Some("It claimed to be done, but the merge was still unresolved.".into());
             }
             Some(Signal::Complete) if has_loose_work && !self.reminded => {
                 self.reminded = true;
-                self.mishap = Some("It claimed to be done, but some of its work was not on its branch.".into());
+                self.last_error = Some("It claimed to be done, but some of its work was not on its branch.".into());
             }
             Some(Signal::Complete) => self.claimed = self.parked.is_none(),
-            Some(Signal::Split) => self.mishap = Some("Its task was too large. Split it before you go on.".into()),
+            Some(Signal::Split) => self.last_error = Some("Its task was too large. Split it before you go on.".into()),
             None => {}
         }
     }
@@ -315,10 +318,10 @@ impl Record {
         self.work = Some(work);
     }
 
-    pub fn send_back(&mut self, setback: Setback) {
+    pub fn send_back(&mut self, rework: ReworkReason) {
         self.claimed = false;
         self.behind = true;
-        self.setback = Some(setback);
+        self.rework = Some(rework);
         if let Some(proposal) = &mut self.proposal {
             proposal.current = false;
         }
@@ -373,8 +376,18 @@ impl Record {
 
     /// Forgets what only unlanded work needs.
     pub fn land(&mut self, landed: Landed) {
-        let Self { number, title, iterations, usage, notes, tasks, told, .. } = std::mem::take(self);
-        *self = Self { number, title, iterations, usage, notes, tasks, told, landed: Some(landed), ..Self::default() };
+        let Self { number, title, iterations, usage, notes, tasks, tracker_state, .. } = std::mem::take(self);
+        *self = Self {
+            number,
+            title,
+            iterations,
+            usage,
+            notes,
+            tasks,
+            tracker_state,
+            landed: Some(landed),
+            ..Self::default()
+        };
     }
 
     /// An issue that landed once, and is taken up again, starts with a clean slate.
@@ -386,9 +399,9 @@ impl Record {
     }
 
     pub fn explain(&self, park: &Park) -> String {
-        let last = match (&self.mishap, &self.setback) {
-            (Some(mishap), _) => format!(". {mishap}"),
-            (None, Some(setback)) => format!("; {setback}"),
+        let last = match (&self.last_error, &self.rework) {
+            (Some(error), _) => format!(". {error}"),
+            (None, Some(rework)) => format!("; {rework}"),
             (None, None) => String::new(),
         };
         match park {
@@ -420,8 +433,8 @@ impl Record {
 mod tests {
     use super::*;
 
-    fn turn(changed: bool, end: End) -> Turn {
-        Turn {
+    fn result(changed: bool, end: End) -> IterationResult {
+        IterationResult {
             work: Work::at(Commit(git2::Oid::ZERO_SHA1)),
             changed,
             saved: Vec::new(),
@@ -434,7 +447,8 @@ mod tests {
 
     #[test]
     fn a_claim_beside_loose_work_is_turned_down_once() {
-        let claim = Turn { has_loose_work: true, ..turn(true, End::Said("<promise>COMPLETE</promise>".into())) };
+        let claim =
+            IterationResult { has_loose_work: true, ..result(true, End::Said("<promise>COMPLETE</promise>".into())) };
         let mut record = Record::default();
         record.absorb(claim.clone());
         assert!(!record.claimed);
@@ -445,7 +459,7 @@ mod tests {
     #[test]
     fn an_interruption_keeps_the_notes_and_costs_nothing() {
         let mut record = Record::default();
-        record.absorb(turn(false, End::Interrupted));
+        record.absorb(result(false, End::Interrupted));
         assert_eq!((record.iterations, record.idle, record.notes.as_str()), (0, 0, "n\n"));
     }
 
@@ -454,7 +468,7 @@ mod tests {
         let (mut record, limits) = (Record::default(), Limits::default());
         for _ in 0..STALL {
             assert_eq!(record.exhausted(&limits), None);
-            record.absorb(turn(false, End::Said("Thinking".into())));
+            record.absorb(result(false, End::Said("Thinking".into())));
         }
         assert_eq!(record.exhausted(&limits), Some(Park::Stalled));
         record.grant(&Request::Retry { note: None });

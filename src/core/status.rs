@@ -180,7 +180,7 @@ impl Facts {
             () if self.landing(planned).is_some() => Stage::Landed,
             () if planned.skip.is_some() || self.park(planned).is_some() || proposed => Stage::Aside,
             () if record.claimed => Stage::Claimed,
-            () if record.setback.is_some() => Stage::Repair,
+            () if record.rework.is_some() => Stage::Repair,
             () if record.work.is_some() => Stage::Begun,
             () => Stage::Fresh,
         }
@@ -237,8 +237,8 @@ impl Facts {
             body: planned.issue.body.clone(),
             tasks: self.tasks(planned),
             notes: record.notes.clone(),
-            check_output: match &record.setback {
-                Some(super::record::Setback::Red { output, .. }) => Some(output.clone()),
+            check_output: match &record.rework {
+                Some(super::record::ReworkReason::Red { output, .. }) => Some(output.clone()),
                 _ => None,
             },
             fingerprint: match &record.parked {
@@ -272,13 +272,13 @@ impl Facts {
         } else if !waits_for.is_empty() {
             (State::Waiting, Some(self.explain_wait(&waits_for, cycle)), None)
         } else if run.is_some_and(|run| run.working.contains(&number)) {
-            (State::Working, record.setback.as_ref().map(ToString::to_string), None)
+            (State::Working, record.rework.as_ref().map(ToString::to_string), None)
         } else if run.is_some_and(|run| run.checking.contains(&number)) {
             (State::Checking, None, None)
         } else if record.claimed {
             (State::Queued, None, None)
         } else {
-            (State::Ready, record.setback.as_ref().map(ToString::to_string), None)
+            (State::Ready, record.rework.as_ref().map(ToString::to_string), None)
         };
         IssueStatus {
             number,

@@ -57,14 +57,14 @@ pub struct Gateway {
     client: reqwest::Client,
     agent: Agent,
     tokens_left: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<GatewayState>,
     alarm: Box<dyn Fn(Alarm) + Send + Sync>,
 }
 
 #[derive(Default)]
-struct State {
+struct GatewayState {
     paused_until: Timestamp,
-    provider: backoff::Record,
+    provider: backoff::ProviderHistory,
     copilot_api: Option<String>,
     premium_multipliers: HashMap<String, f64>,
     is_billed_by_token: bool,
@@ -158,7 +158,7 @@ impl Gateway {
         }))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, GatewayState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -294,7 +294,7 @@ impl Gateway {
             }
             let (status, headers, complaint) = match self.send(call).await {
                 Ok(reply) if reply.status().is_success() => {
-                    self.state().provider = backoff::Record { has_answered: true, ..Default::default() };
+                    self.state().provider = backoff::ProviderHistory { has_answered: true, ..Default::default() };
                     return Ok(Ok(reply));
                 }
                 Ok(reply) => (Some(reply.status()), reply.headers().clone(), reply.text().await.unwrap_or_default()),

@@ -8,8 +8,8 @@ use secrecy::{ExposeSecret, SecretString};
 
 use crate::core::{
     config::{AgentKind, Config, Provider, ProviderKind, WireApi},
-    mistake::mistake,
     secrets,
+    user_error::user_error,
 };
 
 const SUBSCRIPTION_TOKEN: &str = "CLAUDE_CODE_OAUTH_TOKEN";
@@ -37,7 +37,7 @@ fn variable(name: &str) -> Option<SecretString> {
 
 pub fn secret_from(name: &str, purpose: &str) -> Result<SecretString> {
     let hint = format!("export {name}; it stays outside the sandbox");
-    variable(name).ok_or_else(|| mistake(format!("{name} is not set, and {purpose} needs it"), hint))
+    variable(name).ok_or_else(|| user_error(format!("{name} is not set, and {purpose} needs it"), hint))
 }
 
 impl Upstream {
@@ -71,7 +71,7 @@ impl Upstream {
                 )
             }
             ProviderKind::Azure => {
-                let none = || mistake("an Azure provider needs `base_url`", "set it to your resource's endpoint");
+                let none = || user_error("an Azure provider needs `base_url`", "set it to your resource's endpoint");
                 (
                     format!("{}/openai/v1", own.ok_or_else(none)?.trim_end_matches("/v1").trim_end_matches("/openai")),
                     "AZURE_OPENAI_API_KEY",
@@ -91,7 +91,7 @@ impl Upstream {
                 Some(
                     github_login(&host)
                         .await
-                        .ok_or_else(|| mistake("Copilot needs a GitHub login, and none was found", hint))?,
+                        .ok_or_else(|| user_error("Copilot needs a GitHub login, and none was found", hint))?,
                 )
             }
             // A key for the provider itself is never sent to another server unless `api_key_env` says so.
@@ -140,5 +140,5 @@ fn check_pairing(config: &Config, provider: ProviderKind) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    Err(mistake(what, hint))
+    Err(user_error(what, hint))
 }

@@ -2,8 +2,8 @@
 //! program, where their credentials, filters and signing apply, and their hooks never do.
 
 mod edits;
-pub mod handover;
 pub mod history;
+pub mod issue_branch;
 pub mod land;
 mod merge;
 mod objects;

@@ -8,7 +8,7 @@ use git2::{ObjectType, Oid};
 use super::{Objects, Repository, trees};
 use crate::{
     core::{commit::Commit, digest::fingerprint, record::Unmerged},
-    link::History,
+    link::SentHistory,
 };
 
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
@@ -78,7 +78,7 @@ pub struct Wanted<'a> {
 #[derive(Default)]
 pub struct Parcel {
     pub objects: Vec<Oid>,
-    pub history: History,
+    pub history: SentHistory,
 }
 
 impl Objects {

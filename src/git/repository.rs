@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{Git, Identity};
-use crate::core::{commit::Commit, mistake::mistake};
+use crate::core::{commit::Commit, user_error::user_error};
 
 #[derive(Clone, Debug)]
 pub struct Repository {
@@ -30,14 +30,14 @@ impl Repository {
         let [root, git_dir] = listed.lines().collect::<Vec<_>>()[..] else {
             let cause = String::from_utf8_lossy(&places.stderr);
             let what = format!("{} is not in a git checkout ({})", folder.display(), cause.trim());
-            return Err(mistake(what, "run Atoll in your project, with git 2.31 or newer, or try `atoll demo`"));
+            return Err(user_error(what, "run Atoll in your project, with git 2.31 or newer, or try `atoll demo`"));
         };
         let config = Git::new(folder, ["config", "--list", "-z"]).text().await?;
         let pairs = config.split('\0').map(|entry| entry.split_once('\n').unwrap_or((entry, "true")));
         let config = pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
         let repository = Self { root: root.into(), git_dir: git_dir.into(), config };
         if repository.setting("extensions.objectformat").is_some_and(|format| format != "sha1") {
-            return Err(mistake("this repository uses SHA-256, which Atoll cannot merge", "use a SHA-1 repository"));
+            return Err(user_error("this repository uses SHA-256, which Atoll cannot merge", "use a SHA-1 repository"));
         }
         Ok(repository)
     }
@@ -100,7 +100,7 @@ impl Repository {
     }
 
     pub async fn head(&self) -> Result<Commit> {
-        let none = || mistake("this repository has no commits yet", "commit your project first");
+        let none = || user_error("this repository has no commits yet", "commit your project first");
         self.resolve("HEAD").await?.ok_or_else(none)
     }
 

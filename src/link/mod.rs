@@ -32,16 +32,9 @@ pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for T {}
 
 /// The link closed, or never opened.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the link to the sandbox closed")]
 pub struct Closed;
-
-impl std::fmt::Display for Closed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the link to the sandbox closed")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 pub struct Sender<T>(FramedWrite<WriteHalf<Stream>, LengthDelimitedCodec>, PhantomData<T>);
 pub struct Receiver<T>(FramedRead<ReadHalf<Stream>, LengthDelimitedCodec>, PhantomData<T>);

@@ -19,7 +19,7 @@ use crate::core::{
 
 pub const WORKTREE: &str = "/work";
 /// Where Atoll adds the worker, the agent runtime and the trusted certificates to an image.
-pub const KIT: &str = "/.atoll";
+pub const BUNDLE: &str = "/.atoll";
 /// The sandbox's only way out: the proxy, and under `/model`, `/mcp` and `/registries` the rest.
 pub const PORT: &str = "127.0.0.1:7411";
 /// What an agent holds in place of a key.
@@ -58,8 +58,8 @@ pub enum Order {
     WriteFile {
         path: String,
     },
-    /// The file system is about to become a snapshot.
-    Settle,
+    /// Makes the index newer than every file, so that git need not read them again.
+    AgeFiles,
     Iterate(Iteration),
     /// Commits what the agent left, and sends it out.
     Checkpoint(CheckpointOrder),
@@ -124,7 +124,7 @@ pub struct Checkout {
     /// Further refs, by their full names: the target's usual ones.
     pub refs: Vec<(String, Commit)>,
     pub saved: Vec<Saved>,
-    pub history: History,
+    pub history: SentHistory,
     pub unmerged: Vec<Unmerged>,
     /// The user's own ignore rules.
     pub excludes: String,
@@ -142,7 +142,7 @@ pub enum CheckoutFiles {
 
 /// What a sandbox must know about the commits in a pack.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct History {
+pub struct SentHistory {
     /// The commits that come with their files.
     pub complete: Vec<Commit>,
     /// Each commit that comes without its files, and a copy of it with an empty tree for git to show in its place.
@@ -168,7 +168,7 @@ pub struct Iterated {
     pub notes: Notes,
     /// The agent's final text, or what went wrong, as words that follow "the agent".
     pub said: Result<String, String>,
-    pub strain: Strain,
+    pub limit_hits: LimitHits,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -203,12 +203,12 @@ pub struct Exit {
     /// As a shell gives it: 128 plus the signal, if one ended it.
     pub status: i32,
     pub cpu_seconds: f64,
-    pub strain: Strain,
+    pub limit_hits: LimitHits,
 }
 
 /// The sandbox's limits that were hit meanwhile.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Strain {
+pub struct LimitHits {
     pub memory: bool,
     pub processes: bool,
 }

@@ -1,7 +1,7 @@
 //! Making containers. Only this differs between back ends: all else goes over the link.
 
+pub mod bundle;
 pub mod docker;
-pub mod kit;
 pub mod kubernetes;
 pub mod runtime;
 
@@ -13,7 +13,8 @@ use async_trait::async_trait;
 use crate::{
     core::{
         capacity::Machine,
-        config::{BackendKind, Config, Size},
+        config::{BackendKind, Config},
+        limit::LimitExceeded,
     },
     link::Duplex,
 };
@@ -42,13 +43,6 @@ pub const DOCKERFILE: &str = ".atoll.Dockerfile";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image(pub String);
 
-/// A limit for which a whole container was ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Overrun {
-    Memory(Size),
-    Disk(Size),
-}
-
 /// Tells the user of a step that takes a while.
 pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
 
@@ -56,9 +50,9 @@ pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
 pub trait Backend: Send + Sync {
     fn machine(&self) -> Machine;
 
-    /// Whether [`Container::freeze`] keeps all that a container of `image` wrote. If not, it is never called, and
+    /// Whether [`Container::snapshot`] keeps all that a container of `image` wrote. If not, it is never called, and
     /// each sandbox runs `setup` while it waits to be used.
-    async fn can_freeze(&self, image: &Image) -> Result<bool>;
+    async fn can_snapshot(&self, image: &Image) -> Result<bool>;
 
     async fn is_reachable(&self) -> bool;
 
@@ -73,7 +67,7 @@ pub trait Backend: Send + Sync {
     /// A hardened container whose worker speaks over the stream. It ends when the stream closes.
     async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)>;
 
-    /// The images that were frozen under `key`, newest first, each with its note.
+    /// The images that were made under `key`, newest first, each with its note.
     async fn snapshots(&self, key: &str) -> Result<Vec<(Image, String)>>;
 
     /// Removes the containers that a dead coordinator left, and with `everything` its images too. Returns how many.
@@ -90,12 +84,12 @@ pub trait Container: Send + Sync {
     async fn disk_used(&self) -> Result<u64>;
 
     /// Why its link closed, if that was its own doing.
-    async fn overran(&self) -> Option<Overrun> {
+    async fn limit_exceeded(&self) -> Option<LimitExceeded> {
         None
     }
 
     /// Keeps its files as an image.
-    async fn freeze(&self, key: &str, note: &str) -> Result<Image>;
+    async fn snapshot(&self, key: &str, note: &str) -> Result<Image>;
 
     /// The end of what the worker wrote to stderr.
     fn last_words(&self) -> String;

@@ -13,9 +13,9 @@ use crate::{
     core::{
         config::{Agent, AgentKind},
         digest,
-        mistake::mistake,
+        user_error::user_error,
     },
-    link::KIT,
+    link::BUNDLE,
 };
 
 struct Pin {
@@ -66,7 +66,7 @@ pub fn program(agent: &Agent) -> String {
     match pin(agent.kind) {
         None => agent.command.first().cloned().unwrap_or_default(),
         Some(_) if agent.binary.as_deref() == Some("image") => agent.kind.to_string(),
-        Some(pin) => format!("{KIT}/runtime/{}", pin.program),
+        Some(pin) => format!("{BUNDLE}/runtime/{}", pin.program),
     }
 }
 
@@ -92,7 +92,7 @@ pub async fn obtain<F: Future<Output = Result<()>>>(
 ) -> Result<Option<Runtime>> {
     let Some(pin) = pin(agent.kind).filter(|_| agent.binary.as_deref() != Some("image")) else { return Ok(None) };
     if let Some(binary) = &agent.binary {
-        let missing = |error| mistake(format!("cannot read {binary}: {error}"), "mend `binary` under [agent]");
+        let missing = |error| user_error(format!("cannot read {binary}: {error}"), "fix `binary` under [agent]");
         let program = fs::canonicalize(binary).map_err(missing)?;
         return Ok(Some(Runtime { files: vec![(pin.program.into(), program.clone())], program }));
     }
@@ -104,7 +104,7 @@ pub async fn obtain<F: Future<Output = Result<()>>>(
         let hint = "check that pip can reach its index, or name a runtime with `binary` under [agent]";
         download(&pin, arch, draft.path(), elsewhere)
             .await
-            .map_err(|error| mistake(format!("cannot fetch {}: {error:#}", pin.package), hint))?;
+            .map_err(|error| user_error(format!("cannot fetch {}: {error:#}", pin.package), hint))?;
         let checksum = if arch == "aarch64" { pin.aarch64 } else { pin.x86_64 };
         tokio::task::block_in_place(|| unpack(draft.path(), checksum))?;
         fs::rename(draft.path().join(pin.folder), &home)?;

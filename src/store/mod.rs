@@ -13,8 +13,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::core::{
     issue::Key,
-    mistake::mistake,
     record::{Record, Request},
+    user_error::user_error,
 };
 
 /// The version of all that is in `.git/atoll/`. Raise it only with a migration and a fixture.
@@ -31,11 +31,11 @@ const SCHEMA: &str = "
 /// Format 2 has several kinds of objection to a change, where format 1 had only conflict markers.
 const FROM_FORMAT_1: &str = "
     BEGIN IMMEDIATE;
-    UPDATE records SET json = json_set(json, '$.setback', json_object(
+    UPDATE records SET json = json_set(json, '$.rework', json_object(
         'kind', 'objections',
-        'objections', json_array(json_object('kind', 'markers', 'paths', json -> '$.setback.paths')),
+        'objections', json_array(json_object('kind', 'markers', 'paths', json -> '$.rework.paths')),
         'fingerprint', ''
-    )) WHERE json ->> '$.setback.kind' = 'markers';
+    )) WHERE json ->> '$.rework.kind' = 'markers';
     PRAGMA user_version = 2;
     COMMIT;";
 
@@ -58,7 +58,7 @@ impl Database {
             let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             if format > FORMAT {
                 let what = format!("it has format {format}, and this Atoll knows only up to {FORMAT}");
-                return Err(mistake(what, "a newer Atoll wrote it; upgrade"));
+                return Err(user_error(what, "a newer Atoll wrote it; upgrade"));
             } else if format == 0 {
                 connection.pragma_update(None, "journal_mode", "wal")?;
                 connection.execute_batch(SCHEMA)?;

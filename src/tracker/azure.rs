@@ -21,8 +21,8 @@ use super::{
 };
 use crate::core::{
     issue::{Author, Comment, Issue, Number},
-    mistake::mistake,
     text,
+    user_error::user_error,
 };
 
 /// The newest that Azure DevOps Server 2022 speaks.
@@ -142,7 +142,7 @@ fn member(identity: &Value) -> Author {
 }
 
 fn no_pull_requests() -> anyhow::Error {
-    mistake("Atoll cannot open pull requests in Azure Repos", "set `mode` under [deliver] to \"push\" or \"local\"")
+    user_error("Atoll cannot open pull requests in Azure Repos", "set `mode` under [deliver] to \"push\" or \"local\"")
 }
 
 impl Azure {
@@ -296,7 +296,7 @@ impl Azure {
         let path = format!("{}/_apis/git/pullrequests?searchCriteria.status=active&{VERSION}", self.project);
         let mut active: Vec<Value> = match unless(&[403, 404], self.skipping(&path).await) {
             // The token has just read the work items, so it lacks only the scope for code.
-            Err(error) if error.is::<crate::core::mistake::Mistake>() => Vec::new(),
+            Err(error) if error.is::<crate::core::user_error::UserError>() => Vec::new(),
             listed => listed?.unwrap_or_default(),
         };
         active.retain(|pull| !pull["sourceRefName"].as_str().is_some_and(is_our_branch));
@@ -361,7 +361,7 @@ impl Tracker for Azure {
             }
             Ok(())
         };
-        self.http.settle(step).await
+        self.http.write_once(step).await
     }
 
     async fn close(&self, issue: Number) -> Result<()> {

@@ -152,7 +152,7 @@ impl Forge {
             }
             Ok(())
         };
-        self.http.settle(step).await
+        self.http.write_once(step).await
     }
 
     pub async fn close(&self, issue: Number) -> Result<()> {

@@ -367,7 +367,7 @@ impl Tracker for Gitea {
                 _ => Ok(()),
             }
         };
-        http.settle(step).await
+        http.write_once(step).await
     }
 
     async fn is_protected(&self, branch: &str) -> Result<bool> {
@@ -393,7 +393,7 @@ impl Tracker for Gitea {
         // A fork may have a branch of the same name.
         let is_it = |pull: &PullRequest| pull.head.branch == proposal.head && pull.head.repo_id == pull.base.repo_id;
         let step = || async { self.forge.propose(self.open_pulls().await?.into_iter().find(is_it), proposal).await };
-        self.pull(self.forge.http.settle(step).await?).await
+        self.pull(self.forge.http.write_once(step).await?).await
     }
 
     async fn pull(&self, number: u64) -> Result<Pull> {

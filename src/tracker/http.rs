@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{Location, token};
-use crate::core::{config::TrackerKind, mistake::mistake, text};
+use crate::core::{config::TrackerKind, text, user_error::user_error};
 
 const ATTEMPTS: u32 = 4;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,7 +38,7 @@ pub struct Http {
     base: String,
     quiet_until: Mutex<Instant>,
     next_write: Mutex<Instant>,
-    settling: Mutex<()>,
+    writing_once: Mutex<()>,
     tagged: Mutex<HashMap<Url, Reply>>,
 }
 
@@ -97,8 +97,8 @@ impl Http {
             .build()
             .context("cannot set up HTTPS")?;
         let now = || Mutex::new(Instant::now());
-        let (settling, tagged) = Default::default();
-        Ok(Self { location, token, client, base, quiet_until: now(), next_write: now(), settling, tagged })
+        let (writing_once, tagged) = Default::default();
+        Ok(Self { location, token, client, base, quiet_until: now(), next_write: now(), writing_once, tagged })
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -133,7 +133,7 @@ impl Http {
         bail!("the list at {first} does not end")
     }
 
-    /// A change. A POST is sent at most once, so it belongs inside [`Self::settle`] unless it cannot double.
+    /// A change. A POST is sent at most once, so it belongs inside [`Self::write_once`] unless it cannot double.
     pub async fn write(&self, method: Method, path: &str, body: Option<Value>) -> Result<Reply> {
         let mut next = self.next_write.lock().await;
         sleep_until(*next).await;
@@ -147,8 +147,8 @@ impl Http {
     }
 
     /// Runs a step that looks before it writes, again while the write's fate is unknown, and never two at once.
-    pub async fn settle<T, F: Future<Output = Result<T>>>(&self, step: impl Fn() -> F) -> Result<T> {
-        let _alone = self.settling.lock().await;
+    pub async fn write_once<T, F: Future<Output = Result<T>>>(&self, step: impl Fn() -> F) -> Result<T> {
+        let _alone = self.writing_once.lock().await;
         for attempt in 1..ATTEMPTS {
             match step().await {
                 Err(error) if error.is::<Unsure>() => sleep(backoff(attempt + 2)).await,
@@ -178,7 +178,7 @@ impl Http {
                     let target = reply.header("location").and_then(|target| url.join(target).ok());
                     url = target.filter(|target| target.origin() == url.origin()).ok_or_else(|| {
                         let hint = "check the token, and `url` under [tracker] in atoll.toml";
-                        mistake(format!("{what} was redirected to another server, which gets no token"), hint)
+                        user_error(format!("{what} was redirected to another server, which gets no token"), hint)
                     })?;
                     ensure!(attempt < ATTEMPTS, "{what} is redirected in a circle");
                     continue;
@@ -248,7 +248,7 @@ impl Http {
         Err(match reply.status.as_u16() {
             _ if unknown => {
                 let what = format!("{} does not accept the token: it is wrong, expired or lacks a scope", location.url);
-                mistake(what, token::hint(location))
+                user_error(what, token::hint(location))
             }
             403 | 404 => {
                 refusal.context(format!("{what}; check that {location} exists and that the token may do this"))

@@ -8,8 +8,8 @@ use reqwest::Url;
 
 use crate::core::{
     config::{self, TrackerKind, WebUrl},
-    mistake::mistake,
     secrets::TrackerHost,
+    user_error::user_error,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub fn locate(config: &config::Tracker, remote_url: Option<&str>) -> Result<Loca
         (Some(kind), _) => kind,
         (None, Some(server)) => known(server).ok_or_else(|| {
             let what = format!("cannot tell which kind of tracker {} is", server.host_str().unwrap_or_default());
-            mistake(what, "set `kind` under [tracker] in atoll.toml to \"github\", \"gitea\" or \"azure\"")
+            user_error(what, "set `kind` under [tracker] in atoll.toml to \"github\", \"gitea\" or \"azure\"")
         })?,
         (None, None) => TrackerKind::Github,
     };
@@ -57,10 +57,10 @@ pub fn locate(config: &config::Tracker, remote_url: Option<&str>) -> Result<Loca
     let form = if kind == TrackerKind::Azure { "PROJECT or PROJECT/REPOSITORY" } else { "OWNER/NAME" };
     let hint = format!("pass --repo {form}, or set `repo` under [tracker] in atoll.toml");
     let Some(repo) = config.repo.clone().or(remote_repo) else {
-        return Err(mistake("no git remote says which repository holds the issues", hint));
+        return Err(user_error("no git remote says which repository holds the issues", hint));
     };
     if !is_repo(kind, &repo) {
-        return Err(mistake(format!("the tracker's repository is not of the form {form}"), hint));
+        return Err(user_error(format!("the tracker's repository is not of the form {form}"), hint));
     }
     let url = match (&config.url, remote_url) {
         (Some(url), _) => format!("{}{}", url.url().origin().ascii_serialization(), url.url().path()),
@@ -68,7 +68,7 @@ pub fn locate(config: &config::Tracker, remote_url: Option<&str>) -> Result<Loca
         (None, None) if kind == TrackerKind::Github => "https://github.com".into(),
         (None, None) => {
             let hint = "set `url` under [tracker] in atoll.toml; for Azure, https://dev.azure.com/ORGANIZATION";
-            return Err(mistake("no git remote says where the tracker is", hint));
+            return Err(user_error("no git remote says where the tracker is", hint));
         }
     };
     Ok(Location { kind, url: url.parse()?, repo })

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::core::issue::{Issue, Number, State};
+use crate::core::issue::{Issue, IssueState, Number};
 
 /// Some changes leave an issue's time stamp alone: its deletion, or its author's loss of access.
 const READ_ALL_EVERY: Duration = Duration::from_mins(15);
@@ -36,7 +36,7 @@ impl Mirror {
             self.read_all = Some(Instant::now());
         }
         self.open.extend(changed.into_iter().map(|issue| (issue.number, issue)));
-        self.open.retain(|_, issue| issue.state == State::Open);
+        self.open.retain(|_, issue| issue.state == IssueState::Open);
         self.since = began.checked_sub(OVERLAP).ok();
     }
 
@@ -54,5 +54,5 @@ impl Mirror {
 
 /// All that the mirror needs to know of an issue that is no longer open.
 pub fn closed(number: Number) -> Issue {
-    Issue { number, state: State::Closed, ..Issue::default() }
+    Issue { number, state: IssueState::Closed, ..Issue::default() }
 }

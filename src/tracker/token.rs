@@ -7,7 +7,7 @@ use secrecy::SecretString;
 use tokio::process::Command;
 
 use super::location::{Location, is_github_cloud};
-use crate::core::{config::TrackerKind, mistake::mistake};
+use crate::core::{config::TrackerKind, user_error::user_error};
 
 pub(super) async fn find(location: &Location) -> Result<SecretString> {
     let token = match location.kind {
@@ -15,7 +15,7 @@ pub(super) async fn find(location: &Location) -> Result<SecretString> {
         TrackerKind::Gitea => variable(&["GITEA_TOKEN", "FORGEJO_TOKEN"]),
         TrackerKind::Azure => variable(&["AZURE_DEVOPS_EXT_PAT", "AZURE_DEVOPS_PAT", "SYSTEM_ACCESSTOKEN"]),
     };
-    token.ok_or_else(|| mistake(format!("found no token for {}", location.url), hint(location)))
+    token.ok_or_else(|| user_error(format!("found no token for {}", location.url), hint(location)))
 }
 
 /// How to give Atoll a token that works.

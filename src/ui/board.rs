@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stream::describe;
 use crate::core::{
-    event::{Event, Stream, Verdict, What},
+    event::{Event, EventKind, Stream, Verdict},
     issue::Number,
     text,
     usage::Usage,
@@ -23,7 +23,7 @@ const SAYING: usize = 240;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Board {
     /// By lane.
-    pub workers: BTreeMap<usize, Seat>,
+    pub workers: BTreeMap<usize, WorkerSlot>,
     /// In the order in which they would land.
     pub queue: Vec<Number>,
     pub news: VecDeque<News>,
@@ -35,7 +35,7 @@ pub struct Board {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Seat {
+pub struct WorkerSlot {
     pub issue: Number,
     pub title: String,
     pub since: Timestamp,
@@ -92,42 +92,42 @@ impl Board {
     pub fn absorb(&mut self, event: &Event) {
         self.report(event);
         let at = event.at;
-        match (&event.what, event.issue) {
-            (What::Started { title, lane }, Some(issue)) => {
+        match (&event.kind, event.issue) {
+            (EventKind::Started { title, lane }, Some(issue)) => {
                 self.queue.retain(|&queued| queued != issue);
-                self.workers.insert(*lane, Seat::new(issue, title, at));
+                self.workers.insert(*lane, WorkerSlot::new(issue, title, at));
                 self.open(Activity::Starting, *lane, vec![issue], at);
             }
-            (What::Iteration { number }, Some(issue)) => {
-                let Some((lane, seat)) = self.seat(issue) else { return };
-                (seat.iteration, seat.is_mid_line) = (Some(*number), false);
+            (EventKind::Iteration { number }, Some(issue)) => {
+                let Some((lane, slot)) = self.slot(issue) else { return };
+                (slot.iteration, slot.is_mid_line) = (Some(*number), false);
                 let is_repair = self.spans.iter().any(|span| span.issues == [issue] && span.was_sent_back());
                 self.open(if is_repair { Activity::Repair } else { Activity::Iteration }, lane, vec![issue], at);
             }
-            (What::Agent { stream, text }, Some(issue)) if *stream != Stream::Output => {
-                self.seat(issue).into_iter().for_each(|(_, seat)| seat.hear(*stream, text));
+            (EventKind::Agent { stream, text }, Some(issue)) if *stream != Stream::Output => {
+                self.slot(issue).into_iter().for_each(|(_, slot)| slot.hear(*stream, text));
             }
-            (What::Usage { usage }, Some(issue)) => {
+            (EventKind::Usage { usage }, Some(issue)) => {
                 self.usage += *usage;
-                self.seat(issue).into_iter().for_each(|(_, seat)| seat.tokens += usage.tokens());
+                self.slot(issue).into_iter().for_each(|(_, slot)| slot.tokens += usage.tokens());
             }
-            (What::Released { lane }, _) => {
+            (EventKind::Released { lane }, _) => {
                 self.workers.remove(lane);
                 self.close(false, *lane, at, None);
             }
-            (What::Submitted, Some(issue)) if !self.queue.contains(&issue) => self.queue.push(issue),
-            (What::CheckStarted { issues, lane, .. }, _) => self.open(Activity::Check, *lane, issues.clone(), at),
-            (What::CheckEnded { lane, verdict, .. }, _) => self.close(true, *lane, at, Some(*verdict)),
-            (What::Returned { .. }, Some(issue)) => {
+            (EventKind::Submitted, Some(issue)) if !self.queue.contains(&issue) => self.queue.push(issue),
+            (EventKind::CheckStarted { issues, lane, .. }, _) => self.open(Activity::Check, *lane, issues.clone(), at),
+            (EventKind::CheckEnded { lane, verdict, .. }, _) => self.close(true, *lane, at, Some(*verdict)),
+            (EventKind::Returned { .. }, Some(issue)) => {
                 self.queue.retain(|&queued| queued != issue);
                 let claim = self.spans.iter_mut().rfind(|span| span.issues == [issue] && !span.is_check());
                 claim.into_iter().for_each(|span| span.verdict = Some(Verdict::Failed));
             }
-            (What::Parked { .. } | What::Proposed { .. } | What::Landed { .. }, Some(issue)) => {
+            (EventKind::Parked { .. } | EventKind::Proposed { .. } | EventKind::Landed { .. }, Some(issue)) => {
                 self.queue.retain(|&queued| queued != issue);
             }
-            (What::RateLimited { until }, _) => self.limited_until = Some(*until),
-            (What::RunEnded { .. }, _) => {
+            (EventKind::RateLimited { until }, _) => self.limited_until = Some(*until),
+            (EventKind::RunEnded { .. }, _) => {
                 (self.workers, self.queue, self.limited_until) = Default::default();
                 self.spans.iter_mut().for_each(|span| _ = span.to.get_or_insert(at));
             }
@@ -139,8 +139,8 @@ impl Board {
         self.spans.iter().filter(|span| span.is_check() && span.to.is_none())
     }
 
-    fn seat(&mut self, issue: Number) -> Option<(usize, &mut Seat)> {
-        self.workers.iter_mut().find(|(_, seat)| seat.issue == issue).map(|(lane, seat)| (*lane, seat))
+    fn slot(&mut self, issue: Number) -> Option<(usize, &mut WorkerSlot)> {
+        self.workers.iter_mut().find(|(_, slot)| slot.issue == issue).map(|(lane, slot)| (*lane, slot))
     }
 
     fn open(&mut self, activity: Activity, lane: usize, issues: Vec<Number>, from: Timestamp) {
@@ -160,14 +160,14 @@ impl Board {
     }
 
     fn report(&mut self, event: &Event) {
-        let tone = match &event.what {
-            What::RunStarted { .. } | What::Notice { .. } => Tone::Plain,
-            What::Landed { .. } | What::Proposed { .. } => Tone::Good,
-            What::Warning { .. } | What::RateLimited { .. } | What::Returned { .. } => Tone::Warning,
-            What::Parked { .. } | What::Checkpoint { mishap: Some(_), .. } => Tone::Bad,
+        let tone = match &event.kind {
+            EventKind::RunStarted { .. } | EventKind::Notice { .. } => Tone::Plain,
+            EventKind::Landed { .. } | EventKind::Proposed { .. } => Tone::Good,
+            EventKind::Warning { .. } | EventKind::RateLimited { .. } | EventKind::Returned { .. } => Tone::Warning,
+            EventKind::Parked { .. } | EventKind::Checkpoint { error: Some(_), .. } => Tone::Bad,
             _ => return,
         };
-        let Some((_, words)) = describe(&event.what) else { return };
+        let Some((_, words)) = describe(&event.kind) else { return };
         // An outage says the same on every try, and would push all else out.
         self.news.pop_back_if(|last| last.issue == event.issue && last.text.lines().next() == words.lines().next());
         if self.news.len() == NEWS {
@@ -187,7 +187,7 @@ impl Span {
     }
 }
 
-impl Seat {
+impl WorkerSlot {
     fn new(issue: Number, title: &str, since: Timestamp) -> Self {
         let (title, saying) = (title.into(), String::new());
         Self { issue, title, since, iteration: None, tokens: 0, stream: Stream::Text, saying, is_mid_line: false }
@@ -214,22 +214,22 @@ impl Seat {
 mod tests {
     use super::*;
 
-    fn after(events: impl IntoIterator<Item = What>) -> Board {
+    fn after(events: impl IntoIterator<Item = EventKind>) -> Board {
         let mut board = Board::default();
-        for (what, second) in events.into_iter().zip(0..) {
-            board.absorb(&Event { at: Timestamp::from_second(second).unwrap(), issue: Some(Number(7)), what });
+        for (kind, second) in events.into_iter().zip(0..) {
+            board.absorb(&Event { at: Timestamp::from_second(second).unwrap(), issue: Some(Number(7)), kind });
         }
         board
     }
 
-    fn session() -> [What; 4] {
-        let started = What::Started { title: "Seven".into(), lane: 1 };
-        [started, What::Iteration { number: 1 }, What::Released { lane: 1 }, What::Submitted]
+    fn session() -> [EventKind; 4] {
+        let started = EventKind::Started { title: "Seven".into(), lane: 1 };
+        [started, EventKind::Iteration { number: 1 }, EventKind::Released { lane: 1 }, EventKind::Submitted]
     }
 
     #[test]
     fn work_that_came_back_shows_as_a_repair() {
-        let board = after([&session()[..], &[What::Returned { reason: "red".into() }], &session()].concat());
+        let board = after([&session()[..], &[EventKind::Returned { reason: "red".into() }], &session()].concat());
         let spans: Vec<_> = board.spans.iter().map(|span| (span.activity, span.to.unwrap().as_second())).collect();
         use Activity::{Iteration, Repair, Starting};
         assert_eq!(spans, [(Starting, 1), (Iteration, 2), (Starting, 6), (Repair, 7)]);
@@ -238,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_seat_shows_the_latest_line_as_it_grows() {
-        let says = |text: &str| What::Agent { stream: Stream::Text, text: text.into() };
+        let says = |text: &str| EventKind::Agent { stream: Stream::Text, text: text.into() };
         let board = after([session()[0].clone(), says("One.\nTw"), says("o."), says("\n\n")]);
         assert_eq!(board.workers[&1].saying, "Two.");
     }

@@ -7,7 +7,7 @@ use jiff::{Timestamp, tz::TimeZone};
 
 use super::{BOLD, CYAN, DIM, GREEN, RED, YELLOW, paint, report, span};
 use crate::core::{
-    event::{Event, Stream, Verdict, What},
+    event::{Event, EventKind, Stream, Verdict},
     issue::Number,
     text,
 };
@@ -31,11 +31,11 @@ pub(super) fn clock(at: Timestamp, zone: &TimeZone) -> String {
 }
 
 /// An event that is not an agent's output, in words. None if it is not worth a line.
-pub fn describe(what: &What) -> Option<(Style, String)> {
+pub fn describe(kind: &EventKind) -> Option<(Style, String)> {
     let plain = Style::new();
     let subject = |issues: &[Number]| if issues.is_empty() { "the target".into() } else { text::list(issues) };
-    Some(match what {
-        What::RunStarted { target, commit, issues, workers } => (
+    Some(match kind {
+        EventKind::RunStarted { target, commit, issues, workers } => (
             BOLD,
             format!(
                 "{} for {target} at {}, with {}",
@@ -44,17 +44,17 @@ pub fn describe(what: &What) -> Option<(Style, String)> {
                 text::count(*workers, "worker")
             ),
         ),
-        What::Notice { text } => (plain, text.clone()),
-        What::Warning { text } => (YELLOW.bold(), text.clone()),
-        What::Started { title, .. } => (BOLD, format!("started: {title}")),
-        What::Iteration { number } => (DIM, format!("iteration {number}")),
-        What::Checkpoint { mishap: Some(mishap), .. } => (RED, mishap.clone()),
-        What::Checkpoint { commit, .. } => (DIM, format!("checkpoint {}", commit.short())),
-        What::Submitted => (plain, "claims to be done; in the merge queue".into()),
-        What::CheckStarted { commit, issues, .. } => {
+        EventKind::Notice { text } => (plain, text.clone()),
+        EventKind::Warning { text } => (YELLOW.bold(), text.clone()),
+        EventKind::Started { title, .. } => (BOLD, format!("started: {title}")),
+        EventKind::Iteration { number } => (DIM, format!("iteration {number}")),
+        EventKind::Checkpoint { error: Some(error), .. } => (RED, error.clone()),
+        EventKind::Checkpoint { commit, .. } => (DIM, format!("checkpoint {}", commit.short())),
+        EventKind::Submitted => (plain, "claims to be done; in the merge queue".into()),
+        EventKind::CheckStarted { commit, issues, .. } => {
             (DIM, format!("checking {} as {}", subject(issues), commit.short()))
         }
-        What::CheckEnded { commit, issues, verdict, seconds, .. } => {
+        EventKind::CheckEnded { commit, issues, verdict, seconds, .. } => {
             let (style, verb) = match verdict {
                 Verdict::Passed => (plain, "passed"),
                 Verdict::Failed => (RED, "failed"),
@@ -62,18 +62,20 @@ pub fn describe(what: &What) -> Option<(Style, String)> {
             };
             (style, format!("the check of {} as {} {verb} after {}", subject(issues), commit.short(), span(*seconds)))
         }
-        What::Returned { reason } => (RED, format!("back to its agent: {reason}")),
-        What::Parked { reason } => (RED.bold(), format!("parked: {reason}")),
-        What::Proposed { url } => (GREEN.bold(), format!("verified and proposed: {url}")),
-        What::Landed { commit } => (GREEN.bold(), format!("landed as {}", commit.short())),
-        What::RateLimited { until } => (
+        EventKind::Returned { reason } => (RED, format!("back to its agent: {reason}")),
+        EventKind::Parked { reason } => (RED.bold(), format!("parked: {reason}")),
+        EventKind::Proposed { url } => (GREEN.bold(), format!("verified and proposed: {url}")),
+        EventKind::Landed { commit } => (GREEN.bold(), format!("landed as {}", commit.short())),
+        EventKind::RateLimited { until } => (
             YELLOW.bold(),
             format!(
                 "The model provider is limiting or unavailable. All agents pause until {}.",
                 clock(*until, &TimeZone::system())
             ),
         ),
-        What::Agent { .. } | What::Usage { .. } | What::Released { .. } | What::RunEnded { .. } => return None,
+        EventKind::Agent { .. } | EventKind::Usage { .. } | EventKind::Released { .. } | EventKind::RunEnded { .. } => {
+            return None;
+        }
     })
 }
 
@@ -92,13 +94,13 @@ impl<W: Write> Printer<W> {
     }
 
     pub fn print(&mut self, event: &Event) -> std::io::Result<()> {
-        match &event.what {
-            What::Agent { stream, text } => self.agent(event, *stream, text),
-            What::Usage { .. } => Ok(()),
-            What::RunEnded { summary } => write!(self.out, "\n{}", report::summary(summary)),
-            what => {
+        match &event.kind {
+            EventKind::Agent { stream, text } => self.agent(event, *stream, text),
+            EventKind::Usage { .. } => Ok(()),
+            EventKind::RunEnded { summary } => write!(self.out, "\n{}", report::summary(summary)),
+            kind => {
                 self.finish_line(event)?;
-                let Some((style, words)) = describe(what) else { return Ok(()) };
+                let Some((style, words)) = describe(kind) else { return Ok(()) };
                 words.lines().try_for_each(|line| self.line(event, "", style, line))
             }
         }
@@ -176,7 +178,7 @@ mod tests {
                 .print(&Event {
                     at: Timestamp::UNIX_EPOCH,
                     issue: Some(Number(issue)),
-                    what: What::Agent { stream, text: text.into() },
+                    kind: EventKind::Agent { stream, text: text.into() },
                 })
                 .unwrap();
         }

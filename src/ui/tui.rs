@@ -8,13 +8,13 @@ use jiff::{Timestamp, tz::TimeZone};
 
 use super::{
     BOLD, CYAN, DIM, GREEN, RED, YELLOW,
-    board::{Board, Seat, Tone},
+    board::{Board, Tone, WorkerSlot},
     paint, span,
     stream::{Printer, clock, style_of},
 };
 use crate::core::{
     config::Prices,
-    event::{Event, What},
+    event::{Event, EventKind},
     issue::Number,
     text,
 };
@@ -69,20 +69,20 @@ impl View {
 
     pub fn absorb(&mut self, event: &Event) {
         self.board.absorb(event);
-        match (&event.what, event.issue) {
-            (What::RunStarted { target, issues, workers, .. }, _) => {
+        match (&event.kind, event.issue) {
+            (EventKind::RunStarted { target, issues, workers, .. }, _) => {
                 (self.target, self.issues, self.lanes) = (target.clone(), *issues, *workers.min(issues));
             }
-            (What::Started { lane, .. }, Some(issue)) => {
+            (EventKind::Started { lane, .. }, Some(issue)) => {
                 self.lanes = self.lanes.max(lane + 1);
                 self.parked.remove(&issue);
             }
-            (What::Submitted, Some(issue)) => _ = self.parked.remove(&issue),
-            (What::Landed { .. } | What::Proposed { .. }, Some(issue)) => _ = self.done.insert(issue),
-            (What::Parked { .. }, Some(issue)) => _ = self.parked.insert(issue),
+            (EventKind::Submitted, Some(issue)) => _ = self.parked.remove(&issue),
+            (EventKind::Landed { .. } | EventKind::Proposed { .. }, Some(issue)) => _ = self.done.insert(issue),
+            (EventKind::Parked { .. }, Some(issue)) => _ = self.parked.insert(issue),
             _ => {}
         }
-        let Some((&lane, _)) = self.board.workers.iter().find(|(_, seat)| Some(seat.issue) == event.issue) else {
+        let Some((&lane, _)) = self.board.workers.iter().find(|(_, slot)| Some(slot.issue) == event.issue) else {
             return;
         };
         let (printer, lines) =
@@ -147,8 +147,8 @@ impl View {
             bar += &paint(style, "━".repeat(end - std::mem::replace(&mut drawn, end)));
         }
         let mut words = paint(BOLD, format!("{done} of {} done", self.issues.max(done)));
-        for (style, count, what) in [(CYAN, active, "in flight"), (RED, parked, "parked")] {
-            words.extend((count > 0).then(|| paint(DIM, " · ") + &paint(style, format!("{count} {what}"))));
+        for (style, count, kind) in [(CYAN, active, "in flight"), (RED, parked, "parked")] {
+            words.extend((count > 0).then(|| paint(DIM, " · ") + &paint(style, format!("{count} {kind}"))));
         }
         format!(" {bar}{}  {words}", paint(DIM, "─".repeat(width - drawn)))
     }
@@ -185,7 +185,8 @@ impl View {
 
     fn worker(&self, lane: usize, now: Timestamp) -> String {
         let key = KEYS.chars().nth(lane).unwrap_or(' ');
-        let Some(Seat { issue, title, since: began, iteration, stream, saying, .. }) = self.board.workers.get(&lane)
+        let Some(WorkerSlot { issue, title, since: began, iteration, stream, saying, .. }) =
+            self.board.workers.get(&lane)
         else {
             return paint(DIM, format!(" {key}  idle"));
         };
@@ -229,12 +230,12 @@ mod tests {
     fn it_fits_any_terminal_and_passes_on_no_control_code() {
         let mut view = View::new(None);
         let commit = crate::core::commit::Commit(git2::Oid::ZERO_SHA1);
-        for what in [
-            What::RunStarted { target: "main".into(), commit, issues: 1, workers: 40 },
-            What::Started { title: "漢字\x1b[2J".repeat(30), lane: 0 },
-            What::Agent { stream: Stream::Text, text: "\x1b]0;title\x07\t漢\r\n".repeat(300) },
+        for kind in [
+            EventKind::RunStarted { target: "main".into(), commit, issues: 1, workers: 40 },
+            EventKind::Started { title: "漢字\x1b[2J".repeat(30), lane: 0 },
+            EventKind::Agent { stream: Stream::Text, text: "\x1b]0;title\x07\t漢\r\n".repeat(300) },
         ] {
-            view.absorb(&Event { at: Timestamp::UNIX_EPOCH, issue: Some(Number(1)), what });
+            view.absorb(&Event { at: Timestamp::UNIX_EPOCH, issue: Some(Number(1)), kind });
         }
         for (width, height) in [(1, 1), (20, 5), (80, 24), (300, 100)] {
             for _opened in [false, true] {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::worktree::{USER_EXCLUDES, Worktree, append, input, output};
 use crate::{
     core::{checkpoint::Saved, commit::Commit, record::Unmerged},
-    link::{Checkout, CheckoutFiles, History},
+    link::{Checkout, CheckoutFiles, SentHistory},
 };
 
 pub async fn check_out(top: &Worktree, order: &Checkout, pack: File) -> Result<()> {
@@ -70,7 +70,7 @@ fn write_ref(worktree: &Worktree, name: &str, value: &str) -> Result<()> {
 
 /// Adds the tags, and has git show a stand-in for each commit that came without its files. `git blame` and
 /// `git log -p` then stop there, as they do in a shallow clone, while `git describe` walks on.
-fn add_packed_refs(worktree: &Worktree, history: &History) -> Result<()> {
+fn add_packed_refs(worktree: &Worktree, history: &SentHistory) -> Result<()> {
     let path = worktree.git_path("packed-refs");
     if history.tags.is_empty() && history.stand_ins.is_empty() && !path.exists() {
         return Ok(());

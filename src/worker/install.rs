@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use walkdir::WalkDir;
 
 use super::worktree::{Worktree, append};
-use crate::link::{KIT, Report, WORKTREE};
+use crate::link::{BUNDLE, Report, WORKTREE};
 
 const OWN_ID: u32 = 10001;
 
@@ -48,8 +48,8 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
 }
 
 /// As much of that as a pod's own user can do, in each pod.
-pub fn settle_in() -> Result<()> {
-    _ = fs::remove_dir_all(Path::new(KIT).join("parcel"));
+pub fn set_up_pod() -> Result<()> {
+    _ = fs::remove_dir_all(Path::new(BUNDLE).join("parcel"));
     fs::create_dir_all(std::env::var("HOME")?).context("cannot make a home")?;
     Worktree::at(WORKTREE).init()?;
     // A volume belongs to root, and git distrusts a worktree that is someone else's.
@@ -59,7 +59,7 @@ pub fn settle_in() -> Result<()> {
 
 fn trust_own_certificates() -> Result<()> {
     let own_certificates = fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
-    append(&Path::new(KIT).join("ca.pem"), &own_certificates)
+    append(&Path::new(BUNDLE).join("ca.pem"), &own_certificates)
 }
 
 /// The image's own user. In place of root, a new one that takes over root's home, where toolchains often are.
@@ -93,14 +93,14 @@ fn try_out(user: &User, program: &str, args: &[&str]) -> Result<()> {
 pub fn answers(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let output =
-        command.stdin(Stdio::null()).env("SSL_CERT_FILE", format!("{KIT}/ca.pem")).output().context(program)?;
+        command.stdin(Stdio::null()).env("SSL_CERT_FILE", format!("{BUNDLE}/ca.pem")).output().context(program)?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }
 
 /// Gives an image without glibc the libraries that came with the runtime, where glibc's loader looks.
 fn add_missing_libraries() -> Result<()> {
-    let spares = Path::new(KIT).join("spare");
+    let spares = Path::new(BUNDLE).join("spare");
     for spare in WalkDir::new(&spares).into_iter().flatten().filter(|spare| spare.file_type().is_file()) {
         let place = Path::new("/").join(spare.path().strip_prefix(&spares)?);
         if let Some(folder) = place.parent().filter(|_| !place.exists()) {

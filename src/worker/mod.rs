@@ -8,7 +8,7 @@ pub mod pod;
 mod setup_artifacts;
 mod setup_inputs;
 pub mod signals;
-mod strain;
+mod usage;
 mod worktree;
 
 use std::{fs, process::Stdio, sync::Arc, time::Duration};
@@ -28,7 +28,7 @@ use self::{
     worktree::{EXCLUDES, Worktree},
 };
 use crate::{
-    agent::{self, Agent, Voice, process::Launcher},
+    agent::{self, Agent, OutputSink, process::Launcher},
     core::progress,
     link::{self, CheckpointOrder, Dialer, Exit, Iterated, Iteration, Link, Order, Report, WORKTREE},
 };
@@ -109,7 +109,7 @@ impl Worker {
                 setup_artifacts::after_setup(&self.worktree).await?;
             }
             Order::AfterPrepare => self.prepared = setup_artifacts::after_prepare(&self.worktree).await?,
-            Order::Settle => self.worktree.age_files().await?,
+            Order::AgeFiles => self.worktree.age_files().await?,
             Order::Iterate(iteration) => report = Report::Iterated(self.iterate(iteration).await?),
             Order::Checkpoint(order) => return self.checkpoint(&order).await,
             Order::Collect { paths } => return self.collect(&paths).await,
@@ -124,10 +124,10 @@ impl Worker {
         self.excludes = fs::read(self.worktree.git_path(EXCLUDES)).unwrap_or_default();
         let agent = self.agent.as_mut().context("no agent was started")?;
         let log = || std::fs::read(format!("{WORKTREE}/{}", iteration.progress_file)).unwrap_or_default();
-        let (log_before, gauge) = (log(), strain::Gauge::new());
-        let (voice, mut heard) = mpsc::channel(16);
+        let (log_before, meter) = (log(), usage::UsageMeter::new());
+        let (sink, mut heard) = mpsc::channel(16);
         let said = {
-            let mut turn = agent.turn(&iteration, Voice::new(voice));
+            let mut turn = agent.turn(&iteration, OutputSink::new(sink));
             loop {
                 tokio::select! {
                     said = &mut turn => break said.map_err(|error| format!("{error:#}")),
@@ -142,9 +142,9 @@ impl Worker {
         while let Ok(report) = heard.try_recv() {
             self.link.sender.send(report).await?;
         }
-        let strain = gauge.strain();
+        let limit_hits = meter.limit_hits();
         let notes = progress::measure(&log_before, &log(), iteration.own_entry.as_deref());
-        Ok(Iterated { notes, said, strain })
+        Ok(Iterated { notes, said, limit_hits })
     }
 
     async fn checkpoint(&mut self, order: &CheckpointOrder) -> Result<()> {
@@ -165,7 +165,7 @@ impl Worker {
     }
 
     async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {
-        let (gauge, launcher) = (strain::Gauge::new(), self.launcher.apart());
+        let (meter, launcher) = (usage::UsageMeter::new(), self.launcher.apart());
         // The shell finds the program, and words its absence as people expect.
         let mut shell = launcher.command("sh");
         shell.args(["-c", "exec \"$@\"", "sh"]).args(command).current_dir(format!("{WORKTREE}/{folder}"));
@@ -207,7 +207,11 @@ impl Worker {
         };
         let status = tokio::select! { status = finish => status?, ended = feed => return ended };
         tokio::spawn(output.for_each(|_| async {}));
-        Ok(Exit { status: agent::process::code(status), cpu_seconds: gauge.cpu_seconds(), strain: gauge.strain() })
+        Ok(Exit {
+            status: agent::process::code(status),
+            cpu_seconds: meter.cpu_seconds(),
+            limit_hits: meter.limit_hits(),
+        })
     }
 
     async fn collect(&mut self, paths: &[String]) -> Result<()> {

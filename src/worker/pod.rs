@@ -22,7 +22,7 @@ use tokio::{io::AsyncWriteExt, process::ChildStdin, time::timeout};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 use super::install;
-use crate::link::{BEAT, KIT, SILENCE};
+use crate::link::{BEAT, BUNDLE, SILENCE};
 
 /// The port that `deploy/kubernetes` opens on the listener.
 const PROBE_PORT: u16 = 7412;
@@ -31,7 +31,7 @@ const PROBE_PATIENCE: Duration = Duration::from_millis(2500);
 
 pub async fn run(arguments: &[String]) -> Result<()> {
     // Anywhere else, this would edit the user's git settings and signal the machine's init.
-    let in_pod = std::path::Path::new(KIT).join("pid").exists();
+    let in_pod = std::path::Path::new(BUNDLE).join("pid").exists();
     match if in_pod { arguments } else { &[] } {
         [mode] if mode == "pod" => {
             keep().await?;
@@ -40,7 +40,7 @@ pub async fn run(arguments: &[String]) -> Result<()> {
         }
         [mode] if mode == "probe" => probe(),
         [mode, program] if mode == "try" => {
-            install::settle_in()?;
+            install::set_up_pod()?;
             install::answers(Command::new(program).arg("--version"))
                 .or_else(|error| Ok(write!(std::io::stdout(), "{error:#}")?))
         }
@@ -51,10 +51,10 @@ pub async fn run(arguments: &[String]) -> Result<()> {
 /// Runs the worker until it exits, or the coordinator goes away or falls silent.
 async fn keep() -> Result<()> {
     super::signals::shield()?;
-    install::settle_in()?;
+    install::set_up_pod()?;
     prctl::set_child_subreaper(true)?;
     let mut worker = Command::new("sh");
-    worker.args([&format!("{KIT}/start"), "worker"]).stdin(Stdio::piped());
+    worker.args([&format!("{BUNDLE}/start"), "worker"]).stdin(Stdio::piped());
     // The kubelet names the API server to every pod, whatever its spec says.
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"KUBERNETES_")) {
         worker.env_remove(name);

@@ -14,7 +14,7 @@ use tokio::process::Command;
 use crate::{
     core::commit::Commit,
     git::{Identity, Objects},
-    link::KIT,
+    link::BUNDLE,
 };
 
 const AGENT_NAME: &str = "Atoll agent";
@@ -81,7 +81,7 @@ impl Worktree {
         let config = format!(
             "{CONFIG}[core]\n\texcludesFile = \"{excludes}\"\n\
              [user]\n\tname = {AGENT_NAME}\n\temail = {AGENT_EMAIL}\n\
-             [filter \"lfs\"]\n\tclean = sh {KIT}/start lfs clean\n\tsmudge = sh {KIT}/start lfs smudge\n"
+             [filter \"lfs\"]\n\tclean = sh {BUNDLE}/start lfs clean\n\tsmudge = sh {BUNDLE}/start lfs smudge\n"
         );
         Ok(fs::write(self.git_path("config"), config)?)
     }

@@ -59,7 +59,7 @@ fn eventful(ask: &Ask) -> Answer {
         }
         ((1, _, 1), _) => search_for_key(),
         ((2, 1, 0), _) => Create("broken".into(), "a crack"),
-        ((2, 2, 0), _) => Shell("git mv broken mended && git commit -qm 'Mend it'".into()),
+        ((2, 2, 0), _) => Shell("git mv broken fixed && git commit -qm 'Mend it'".into()),
         ((3, 1, 0), 0) => Limit(2),
         ((3, _, 0), _) => Shell("touch half".into()),
         // A claim in a reply that never ended is no claim.
@@ -80,7 +80,7 @@ fn lands_a_backlog(agent: &str, provider: &str, effort_at: &str) {
     let run =
         run.expect(0).says("3 landed").lacks(KEY).lacks("#1 the agent").lacks("WARNING").says("All agents pause until");
     run.says(&format!("#1 ~ {THOUGHT}")).says("#1 | A passing remark.").says("#1 $ update_tasks").says("#1 : left=1");
-    assert_eq!(repo.sh("cat walls roof mended; ls whole; git status --porcelain"), "brick\nslate\na crack\nwhole");
+    assert_eq!(repo.sh("cat walls roof fixed; ls whole; git status --porcelain"), "brick\nslate\na crack\nwhole");
 
     assert!(!repo.has("__pycache__"));
 
@@ -240,7 +240,7 @@ async fn scripts_that_the_users_own_agent_or_git_would_run_are_protected() {
         r#"{"hooks": {"Stop": [{"command": "$CLAUDE_PROJECT_DIR/tools/stop"}]}}"#,
     );
 
-    let rules = atoll::coordinator::Project::open(&repo.path).await.unwrap().protected().unwrap();
+    let rules = atoll::project::Project::open(&repo.path).await.unwrap().protected().unwrap();
     let held = "web/mcp/server.js plugin/skills/new/SKILL.md plugin/scripts/format shared/review/new.sh tools/stop \
         tools/real tools/tidy.py";
     for path in held.split(' ') {

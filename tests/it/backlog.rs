@@ -147,17 +147,17 @@ fn work_that_cannot_land_is_parked_with_its_reason_and_the_rest_goes_on() {
 }
 
 #[test]
-fn a_red_start_is_reported_and_a_named_issue_may_mend_it() {
+fn a_red_start_is_reported_and_a_named_issue_may_fix_it() {
     let repo = Repo::new(1, "gate start; rm broken; finish");
     repo.write("broken", "from the start");
     repo.commit("Break");
     let mut gate = Gate::open_to(&repo);
     repo.atoll(&[]).expect(1).says("main is already red").says("FAIL from the start").says("--issue N");
-    repo.write("agent.sh", repo.read("agent.sh").replace("gate start", "gate mend"));
+    repo.write("agent.sh", repo.read("agent.sh").replace("gate start", "gate fix"));
     repo.sh("git commit -qam 'Let the agent go'; rm -rf .git/atoll");
     let mut run = repo.spawn(&["--issue", "1"]);
     run.until(json!({ "event": "warning" }));
-    gate.wait_for("mend");
+    gate.wait_for("fix");
     run.finish().expect(0);
     assert!(!repo.has("broken"));
 }

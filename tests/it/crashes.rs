@@ -149,7 +149,7 @@ fn with_store(fixture: &str) -> (Repo, rusqlite::Connection) {
 #[test]
 fn a_store_of_format_1_opens_whole() {
     let (repo, database) = with_store(include_str!("../fixtures/store-1.sql"));
-    let markers = r#"{"number":4,"iterations":1,"setback":{"kind":"markers","paths":["a","b"]}}"#;
+    let markers = r#"{"number":4,"iterations":1,"rework":{"kind":"markers","paths":["a","b"]}}"#;
     database.execute("INSERT INTO records VALUES ('#4 Issue 4', ?)", [markers]).unwrap();
     let parked = repo.status(1);
     assert_eq!((&parked["reason"], &parked["notes"]), (&json!("the agent asks: Which port?"), &json!("- learned\n")));

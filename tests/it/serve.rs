@@ -122,7 +122,7 @@ async fn it_says_why_it_cannot_work_and_goes_on_once_that_is_mended() {
     let real = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
     let socket = repo.home.path().join("docker.sock");
     repo.env.push(("DOCKER_HOST".into(), format!("unix://{}", socket.display())));
-    repo.set("sandbox.image = 'mended before it is used'");
+    repo.set("sandbox.image = 'fixed before it is used'");
     let (mut server, api) = serve(&repo, ANY_PORT);
     assert!(next(&mut heard).await["text"].as_str().unwrap().contains("cannot reach Docker"));
     assert!(api.text("/metrics").await.unwrap().contains("\natoll_up 0\n"));
@@ -152,7 +152,7 @@ async fn a_transcript_pages_backwards_with_no_gap_and_no_repeat() {
 }
 
 #[test]
-fn what_waiting_would_not_mend_is_refused_at_once() {
+fn what_waiting_would_not_fix_is_refused_at_once() {
     let mut repo = Repo::new(0, SIMPLE);
     let taken = std::net::TcpListener::bind(ANY_PORT).unwrap();
     repo.atoll(&["serve", "--listen", &taken.local_addr().unwrap().to_string()]).expect(2).says("cannot listen on");

@@ -10,7 +10,7 @@ use atoll::{
     core::{
         config::TrackerKind,
         issue::{Issue, Number},
-        mistake::Mistake,
+        user_error::UserError,
     },
     tracker::{self, Location, Proposal, Pull, PullState, Tracker},
 };
@@ -44,7 +44,7 @@ fn proposal(body: &str) -> Proposal {
 }
 
 fn assert_mistake(error: anyhow::Error, expected: &str) {
-    assert!(error.is::<Mistake>() && format!("{error:#}").contains(expected), "{error:#}");
+    assert!(error.is::<UserError>() && format!("{error:#}").contains(expected), "{error:#}");
 }
 
 mod github {
@@ -279,7 +279,7 @@ mod github {
     }
 
     #[tokio::test]
-    async fn refusals_say_what_to_mend_and_the_token_stays_home() {
+    async fn refusals_say_what_to_fix_and_the_token_stays_home() {
         let ((github, tracker), (other, _)) = (start(&["maintainer"]).await, start(&[]).await);
         assert_mistake(reach(&github.url, "acme/shop", "old").issues().await.unwrap_err(), "GH_ENTERPRISE_TOKEN");
         assert_mistake(reach(&github.url, "acme/shoe", TOKEN).issues().await.unwrap_err(), "check its name");

@@ -115,14 +115,14 @@ fn a_rebase_in_progress_is_left_alone() {
 #[test]
 fn a_person_takes_a_parked_issue_over_and_hands_it_back() {
     let agent =
-        r#"case $prompt in *"I mended it"*) ;; *) echo agent >by-agent; touch broken; note learned ;; esac; finish"#;
+        r#"case $prompt in *"I fixed it"*) ;; *) echo agent >by-agent; touch broken; note learned ;; esac; finish"#;
     let repo = Repo::new(1, agent);
     repo.set("limits.issue_iterations = 1").atoll(&[]).expect(3);
     repo.sh("git branch -qD atoll/issue-1; git reflog expire --expire=now --all; git gc -q --prune=now");
     repo.atoll(&["clean"]).expect(0);
     repo.atoll(&["worktree", "1"]).expect(0).says("repo-issue-1");
     repo.sh("cd ../repo-issue-1; git rm -q broken; echo person >by-person; git add -A; git commit -qm Mend");
-    repo.atoll(&["retry", "1", "--note", "I mended it"]).expect(0);
+    repo.atoll(&["retry", "1", "--note", "I fixed it"]).expect(0);
     repo.atoll(&[]).expect(0);
     assert_eq!(repo.sh("cat by-agent by-person; grep -c learned progress.txt"), "agent\nperson\n1");
 }

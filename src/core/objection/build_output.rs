@@ -7,7 +7,7 @@ use crate::core::setup::folder_of;
 /// Folders that only tools make.
 const TOOL_FOLDERS: &str = "node_modules .pnpm-store .npm .yarn-cache bower_components site-packages __pypackages__ .venv \
     .tox .nox .eggs __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis htmlcov .nyc_output .gradle .m2 .cache \
-    .next .nuxt .svelte-kit .turbo .parcel-cache .terraform CMakeFiles";
+    .next .nuxt .svelte-bundle .turbo .parcel-cache .terraform CMakeFiles";
 const TOOL_PATHS: [&str; 5] = [".yarn/cache/", ".yarn/unplugged/", "vendor/bundle/", ".cargo/registry/", "pkg/mod/"];
 /// A tool leaves one of these at the top of a folder that it has made, whatever that is called.
 const TOOL_MARKS: [&str; 6] =

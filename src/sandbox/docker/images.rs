@@ -1,4 +1,4 @@
-//! Docker images: finding or building the user's, adding Atoll's kit to it, and collecting old ones.
+//! Docker images: finding or building the user's, adding Atoll's bundle to it, and collecting old ones.
 
 use std::{collections::HashMap, fs::File, io::Seek, path::PathBuf};
 
@@ -17,11 +17,11 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{Daemon, OWNER, PATIENCE, REPO, filter, has_status};
 use crate::{
-    core::{config::AgentKind, digest, mistake::mistake, text},
+    core::{config::AgentKind, digest, text, user_error::user_error},
     link::{self, Order, Report},
     sandbox::{
         DOCKERFILE, Image, Progress,
-        kit::{self, Kit},
+        bundle::{self, WorkerBundle},
         runtime,
     },
 };
@@ -65,8 +65,8 @@ impl Daemon {
         let options = CreateImageOptions { from_image: Some(name.into()), tag, ..Default::default() };
         let pull = self.docker.create_image(Some(options), None, login(name).map(|(_, login)| login));
         if let Err(error) = pull.try_for_each(async |_| Ok(())).await {
-            let hint = "mend the name in atoll.toml or the flag, or `docker login` if the image is private";
-            return Err(mistake(format!("the image {name} is not here, and cannot be pulled: {error}"), hint));
+            let hint = "fix the name in atoll.toml or the flag, or `docker login` if the image is private";
+            return Err(user_error(format!("the image {name} is not here, and cannot be pulled: {error}"), hint));
         }
         Ok(self.docker.inspect_image(name, None::<InspectImageOptions>).await?)
     }
@@ -116,15 +116,15 @@ impl Daemon {
             match step {
                 Ok(step) => log = text::tail(&(log + &step.stream.unwrap_or_default()), 3000).into_owned(),
                 Err(error) => {
-                    let hint = "mend it; or, if it needs BuildKit or a proxy, build it yourself and set `image`";
-                    return Err(mistake(format!("the Dockerfile does not build: {error}\n{log}"), hint));
+                    let hint = "fix it; or, if it needs BuildKit or a proxy, build it yourself and set `image`";
+                    return Err(user_error(format!("the Dockerfile does not build: {error}\n{log}"), hint));
                 }
             }
         }
         Ok(name)
     }
 
-    /// The image with Atoll's kit and a sandbox's user. It is made once, and shared between repositories.
+    /// The image with Atoll's bundle and a sandbox's user. It is made once, and shared between repositories.
     pub(super) async fn equip(&self, name: &str, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
         let image = self.find_or_pull(name, progress).await?;
         let (id, arch) = (image.id.unwrap_or_default(), rust_arch(&image.architecture.unwrap_or_default()));
@@ -133,8 +133,8 @@ impl Daemon {
             Some(agent) => runtime::obtain(agent, &arch, progress, |args, into| self.pip(args, into, progress)).await?,
             None => None,
         };
-        let (kit, program) = (Kit::gather(&arch, runtime.as_ref())?, agent.map(runtime::program));
-        let key = digest::fingerprint([&id, &kit.fingerprint()?, &program.clone().unwrap_or_default()]);
+        let (bundle, program) = (WorkerBundle::gather(&arch, runtime.as_ref())?, agent.map(runtime::program));
+        let key = digest::fingerprint([&id, &bundle.fingerprint()?, &program.clone().unwrap_or_default()]);
         let tag = format!("atoll-base:{key}");
         let _turn = runtime::take_turn(&format!("base-{}", &key[..1])).await?;
         if let Ok(ImageInspect { id: Some(id), .. }) =
@@ -143,13 +143,13 @@ impl Daemon {
             return Ok(Image(id));
         }
         progress(format!("Adding Atoll's worker to {name}, once."));
-        let entrypoint = Some(kit.start.iter().cloned().chain(["worker".into()]).collect::<Vec<_>>());
+        let entrypoint = Some(bundle.start.iter().cloned().chain(["worker".into()]).collect::<Vec<_>>());
         let as_root = self.worker(&id, &["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID"]);
         let body =
             ContainerCreateBody { user: Some("0:0".into()), working_dir: Some("/".into()), entrypoint, ..as_root };
         let installer = self.create(body).await?;
         let place = UploadToContainerOptions { path: "/".into(), ..Default::default() };
-        let files = bollard::body_try_stream(upload(tokio::task::block_in_place(|| kit.archive())?));
+        let files = bollard::body_try_stream(upload(tokio::task::block_in_place(|| bundle.archive())?));
         self.docker.clone().with_timeout(PATIENCE).upload_to_container(&installer.id, Some(place), files).await?;
         let failed =
             || format!("the worker does not start in {name}: {}", crate::sandbox::Container::last_words(&installer));
@@ -160,7 +160,7 @@ impl Daemon {
             Report::Installed { uid, gid } => format!("{uid}:{gid}"),
             other => {
                 let hint = "choose another `image`, or add what it lacks with a `dockerfile`";
-                return Err(mistake(format!("{name} cannot be a sandbox: {}", other.unexpected()), hint));
+                return Err(user_error(format!("{name} cannot be a sandbox: {}", other.unexpected()), hint));
             }
         };
         let labels = [(BASE, name), (REPO, ""), (OWNER, "")].map(|(label, value)| (label.to_owned(), value.to_owned()));
@@ -174,8 +174,8 @@ impl Daemon {
     async fn pip(&self, pip_args: Vec<String>, into: PathBuf, progress: Progress<'_>) -> Result<()> {
         let mut context = tar::Builder::new(tempfile::tempfile()?);
         let dockerfile = include_str!("../../../images/runtime.Dockerfile");
-        for (name, text) in [(DOCKERFILE, dockerfile), ("ca.pem", &kit::certificates())] {
-            kit::add(&mut context, name.as_ref(), text.len() as u64, text.as_bytes())?;
+        for (name, text) in [(DOCKERFILE, dockerfile), ("ca.pem", &bundle::certificates())] {
+            bundle::add(&mut context, name.as_ref(), text.len() as u64, text.as_bytes())?;
         }
         let inherited = ["PIP_INDEX_URL", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
         let mut args: HashMap<_, _> = std::env::vars().filter(|(name, _)| inherited.contains(&name.as_str())).collect();

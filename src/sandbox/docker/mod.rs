@@ -215,7 +215,7 @@ impl Backend for Daemon {
     }
 
     /// A commit leaves volumes out, and so it does the files that a runtime such as gVisor keeps to itself.
-    async fn can_freeze(&self, image: &Image) -> Result<bool> {
+    async fn can_snapshot(&self, image: &Image) -> Result<bool> {
         let config = self.docker.inspect_image(&image.0, None::<InspectImageOptions>).await?.config;
         Ok(self.config.sandbox.runtime.is_none()
             && config.and_then(|config| config.volumes).is_none_or(|all| all.is_empty()))
@@ -290,7 +290,7 @@ impl Container for Running {
         Ok(facts.size_rw.unwrap_or(0).max(0) as u64)
     }
 
-    async fn freeze(&self, key: &str, note: &str) -> Result<Image> {
+    async fn snapshot(&self, key: &str, note: &str) -> Result<Image> {
         let labels = [(KEY.to_owned(), key.to_owned()), (NOTE.to_owned(), note.to_owned())];
         let name = format!("atoll-snapshot:{}", crate::core::digest::fingerprint([&self.id]));
         let image =

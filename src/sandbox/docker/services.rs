@@ -12,7 +12,7 @@ use futures::StreamExt;
 
 use super::{Daemon, Running};
 use crate::{
-    core::{config::Service, mistake::mistake},
+    core::{config::Service, user_error::user_error},
     sandbox::Container,
 };
 
@@ -46,7 +46,10 @@ impl Daemon {
             _ = &mut ended => "exited".to_owned(),
             () = tokio::time::sleep(START_LIMIT) => format!("was not ready after {}", humantime::format_duration(START_LIMIT)),
         };
-        Err(mistake(format!("the service {name} {fault}\n{}", running.last_words()), format!("mend [services.{name}]")))
+        Err(user_error(
+            format!("the service {name} {fault}\n{}", running.last_words()),
+            format!("fix [services.{name}]"),
+        ))
     }
 
     async fn succeeds(&self, container: &str, command: &str) -> Result<bool> {

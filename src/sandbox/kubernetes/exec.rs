@@ -18,7 +18,7 @@ use tokio_util::{
 use super::{PATIENCE, call, parcel, pods::Held, spec::MAIN};
 use crate::{
     core::text,
-    link::{BEAT, Duplex, KIT, SILENCE},
+    link::{BEAT, BUNDLE, Duplex, SILENCE},
 };
 
 const BUFFER: usize = 32 << 10;
@@ -58,11 +58,11 @@ impl Exec {
         Ok(Self { process, stdin, stdout: BufReader::new(stdout), stderr })
     }
 
-    /// Puts the kit into a pod, and starts `atoll worker` there with these arguments.
+    /// Puts the bundle into a pod, and starts `atoll worker` there with these arguments.
     pub async fn worker(pod: &Held, parcel: &Bytes, arguments: &str) -> Result<Self> {
         let unpack = parcel::unpack();
         let script =
-            format!("echo $$ >{KIT}/pid && ({unpack}) && echo ready && exec sh {KIT}/start worker {arguments}");
+            format!("echo $$ >{BUNDLE}/pid && ({unpack}) && echo ready && exec sh {BUNDLE}/start worker {arguments}");
         let mut exec = Self::open(pod, &script).await?;
         let Self { stdin, stdout, stderr, .. } = &mut exec;
         let send = async {

@@ -10,7 +10,7 @@ use kube::{
 };
 
 use super::{APPLY, Cluster, call, exec::Exec, pods::Held, spec::Role};
-use crate::core::mistake::mistake;
+use crate::core::user_error::user_error;
 
 fn restricts(policy: &NetworkPolicySpec, direction: &str) -> bool {
     policy.policy_types.iter().flatten().any(|kind| kind == direction)
@@ -31,7 +31,7 @@ impl Cluster {
             (Api::<NetworkPolicy>::namespaced(self.pods.clone().into(), &self.namespace), &self.namespace);
         let policies = call(api.list(&ListParams::default())).await;
         let policies =
-            policies.map_err(|error| mistake(format!("cannot read the network policies: {error}"), APPLY))?;
+            policies.map_err(|error| user_error(format!("cannot read the network policies: {error}"), APPLY))?;
         for role in [Role::Sandbox, Role::Listener] {
             let mut selecting = Vec::new();
             for (name, policy) in policies.iter().filter_map(|policy| Some((policy.name_any(), policy.spec.as_ref()?)))
@@ -41,7 +41,7 @@ impl Cluster {
                 }
                 if lets_out(policy) || role == Role::Sandbox && lets_in(policy) {
                     let what = format!("the NetworkPolicy {name} in {namespace} opens the network to Atoll's pods");
-                    return Err(mistake(
+                    return Err(user_error(
                         what,
                         "make it pass over pods with the label atoll.role, or use another namespace",
                     ));
@@ -52,7 +52,7 @@ impl Cluster {
             // A listener that nobody may call would prove nothing about the caller.
             let can_prove = role == Role::Sandbox || selecting.iter().any(|policy| lets_in(policy));
             if !(is_closed("Ingress") && is_closed("Egress") && can_prove) {
-                return Err(mistake(format!("the namespace {namespace} lacks Atoll's network policies"), APPLY));
+                return Err(user_error(format!("the namespace {namespace} lacks Atoll's network policies"), APPLY));
             }
         }
         Ok(())
@@ -76,7 +76,7 @@ pub async fn prove(caller: &Held, listener: &Held, parcel: &Bytes) -> Result<()>
     };
     let (mut outside, mut inside) = tokio::try_join!(start(caller), start(listener))?;
     if reaches(&mut outside).await? {
-        return Err(mistake(
+        return Err(user_error(
             "this cluster does not isolate pods: a sandbox reached another pod in spite of its NetworkPolicy",
             "use a cluster whose network plugin enforces policies, such as Calico or Cilium",
         ));

@@ -24,12 +24,13 @@ use self::{
     pods::Held,
     spec::{OWNER, Role, Survey},
 };
-use super::{Backend, Container, Image, Overrun, Owner, Progress, Source, kit::Kit, runtime};
+use super::{Backend, Container, Image, Owner, Progress, Source, bundle::WorkerBundle, runtime};
 use crate::{
     core::{
         capacity::Machine,
         config::{AgentKind, Config},
-        mistake::{Mistake, mistake},
+        limit::LimitExceeded,
+        user_error::{UserError, user_error},
     },
     link::Duplex,
 };
@@ -99,7 +100,7 @@ impl Cluster {
             anyhow::Ok(kube::Client::try_from(access)?)
         };
         let hint = "set KUBECONFIG, or `context` under [kubernetes]";
-        let client = client.await.map_err(|error| mistake(format!("cannot find a cluster: {error}"), hint))?;
+        let client = client.await.map_err(|error| user_error(format!("cannot find a cluster: {error}"), hint))?;
         let namespace = config.kubernetes.namespace.clone().unwrap_or(NAMESPACE.into());
         let cluster = Self {
             pods: Api::namespaced(client, &namespace),
@@ -113,7 +114,9 @@ impl Cluster {
         };
         match cluster.own_pods().await {
             Ok(_) => Ok(cluster),
-            Err(error) if error.is::<Refusal>() => Err(mistake(format!("the cluster refuses Atoll: {error}"), APPLY)),
+            Err(error) if error.is::<Refusal>() => {
+                Err(user_error(format!("the cluster refuses Atoll: {error}"), APPLY))
+            }
             Err(error) => bail!("cannot reach the cluster: {error}\nhint: see that `kubectl get pods` works"),
         }
     }
@@ -133,12 +136,12 @@ impl Cluster {
         Ok(names.len())
     }
 
-    /// Learns what the image is like, packs the kit for it, and proves that its pods reach nothing.
+    /// Learns what the image is like, packs the bundle for it, and proves that its pods reach nothing.
     async fn fit_out(&self, image: &str, with_agent: bool, progress: Progress<'_>) -> Result<Outfit> {
         let listener = self.launch(Role::Listener, image, None, false).await?;
         let facts = Exec::open(&listener, spec::SURVEY).await?.finish().await?;
         let survey = Survey::read(&facts, self.config.kubernetes.user).map_err(|lack| {
-            mistake(format!("{image} cannot be a sandbox: {lack}"), "choose another `image`, or add what it lacks")
+            user_error(format!("{image} cannot be a sandbox: {lack}"), "choose another `image`, or add what it lacks")
         })?;
         let agent = Some(&self.config.agent).filter(|agent| with_agent && agent.kind != AgentKind::Command);
         let no_pip = async |_, _| Err(anyhow!("there is no `python3 -m pip` here"));
@@ -146,15 +149,16 @@ impl Cluster {
             Some(agent) => runtime::obtain(agent, &survey.arch, progress, no_pip).await?,
             None => None,
         };
-        let outfit = Outfit { parcel: parcel::of(Kit::gather(&survey.arch, runtime.as_ref())?).await?, survey };
+        let outfit =
+            Outfit { parcel: parcel::of(WorkerBundle::gather(&survey.arch, runtime.as_ref())?).await?, survey };
         let caller = self.launch(Role::Sandbox, image, Some(&outfit.survey), false).await?;
         isolation::prove(&caller, &listener, &outfit.parcel).await?;
         if let Some(program) = agent.map(runtime::program) {
-            let script = format!("sh {}/start worker try '{program}'", crate::link::KIT);
+            let script = format!("sh {}/start worker try '{program}'", crate::link::BUNDLE);
             let complaint = Exec::open(&caller, &script).await?.finish().await?;
             if !complaint.is_empty() {
                 let what = format!("the agent runtime does not start in {image}: {complaint}");
-                return Err(mistake(
+                return Err(user_error(
                     what,
                     "choose an `image` with glibc, or name a runtime with `binary` under [agent]",
                 ));
@@ -173,7 +177,7 @@ impl Backend for Cluster {
         Machine { cpus, memory: self.config.sandbox.memory.0.saturating_mul(pods as u64) }
     }
 
-    async fn can_freeze(&self, _: &Image) -> Result<bool> {
+    async fn can_snapshot(&self, _: &Image) -> Result<bool> {
         Ok(false)
     }
 
@@ -188,7 +192,7 @@ impl Backend for Cluster {
     async fn prepare(&self, source: Source, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
         let Source::Image(image) = source else {
             let hint = "build it, push it to a registry that the nodes can reach, and name it with `image`";
-            return Err(mistake("a cluster cannot build `dockerfile`", hint));
+            return Err(user_error("a cluster cannot build `dockerfile`", hint));
         };
         self.check_policies().await?;
         self.remove_own(pods::has_ended).await?;
@@ -197,8 +201,8 @@ impl Backend for Cluster {
             let mut tries = 1;
             loop {
                 match self.fit_out(&image, with_agent, progress).await {
-                    Err(error) if !error.is::<Mistake>() && tries < PROOF_TRIES => tries += 1,
-                    Err(error) if !error.is::<Mistake>() => {
+                    Err(error) if !error.is::<UserError>() && tries < PROOF_TRIES => tries += 1,
+                    Err(error) if !error.is::<UserError>() => {
                         return Err(error.context(format!("lost the pods that prove the isolation {tries} times")));
                     }
                     ended => return ended,
@@ -242,11 +246,11 @@ impl Container for Running {
         Ok(0)
     }
 
-    async fn overran(&self) -> Option<Overrun> {
-        self.pod.overran().await
+    async fn limit_exceeded(&self) -> Option<LimitExceeded> {
+        self.pod.limit_exceeded().await
     }
 
-    async fn freeze(&self, _: &str, _: &str) -> Result<Image> {
+    async fn snapshot(&self, _: &str, _: &str) -> Result<Image> {
         bail!("a pod cannot become a snapshot")
     }
 

@@ -1,4 +1,4 @@
-//! The kit as a git pack, since `git` is the only unpacker that an image is sure to have.
+//! The bundle as a git pack, since `git` is the only unpacker that an image is sure to have.
 
 use std::{
     fs::{self, File},
@@ -12,28 +12,28 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 
 use crate::{
-    link::KIT,
-    sandbox::{kit::Kit, runtime},
+    link::BUNDLE,
+    sandbox::{bundle::WorkerBundle, runtime},
 };
 
 /// A script that reads a parcel from its stdin, and nothing beyond it.
 pub fn unpack() -> String {
     format!(
-        "export GIT_DIR={KIT}/parcel GIT_WORK_TREE={KIT} GIT_CONFIG_NOSYSTEM=1 HOME={KIT}; read -r commit && \
+        "export GIT_DIR={BUNDLE}/parcel GIT_WORK_TREE={BUNDLE} GIT_CONFIG_NOSYSTEM=1 HOME={BUNDLE}; read -r commit && \
          git init -q --template= && git -c core.fsync=none index-pack --stdin >/dev/null && git read-tree -u --reset $commit"
     )
 }
 
 /// A commit's name on a line, and then the pack that holds it. Compressing is slow, so it is cached.
-pub async fn of(kit: Kit) -> Result<Bytes> {
+pub async fn of(bundle: WorkerBundle) -> Result<Bytes> {
     let (folder, _turn) = (runtime::cache_dir()?.join("parcels"), runtime::take_turn("parcels").await?);
     let packed = tokio::task::spawn_blocking(move || {
-        let place = folder.join(kit.fingerprint()?);
+        let place = folder.join(bundle.fingerprint()?);
         if !place.exists() {
             fs::create_dir_all(&folder)?;
             remove_old(&folder)?;
             let draft = tempfile::tempdir_in(runtime::cache_dir()?)?;
-            pack(&kit, draft.path()).context("cannot pack the worker")?;
+            pack(&bundle, draft.path()).context("cannot pack the worker")?;
             fs::rename(draft.path().join("parcel"), &place)?;
         }
         Ok(fs::read(place)?.into())
@@ -51,13 +51,13 @@ fn remove_old(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn pack(kit: &Kit, draft: &Path) -> Result<()> {
+fn pack(bundle: &WorkerBundle, draft: &Path) -> Result<()> {
     let mut stream = BufWriter::new(tempfile::tempfile()?);
-    stream.write_all(b"commit refs/heads/kit\nmark :1\ncommitter Atoll <> 0 +0000\ndata 0\n")?;
-    for file in tar::Archive::new(kit.archive()?).entries()? {
+    stream.write_all(b"commit refs/heads/bundle\nmark :1\ncommitter Atoll <> 0 +0000\ndata 0\n")?;
+    for file in tar::Archive::new(bundle.archive()?).entries()? {
         let mut file = file?;
         let path = String::from_utf8_lossy(&file.path_bytes()).replace('\\', "/");
-        let place = path.split_once('/').context("a file lies outside the kit")?.1;
+        let place = path.split_once('/').context("a file lies outside the bundle")?.1;
         write!(stream, "M 100755 inline {place}\ndata {}\n", file.size())?;
         std::io::copy(&mut file, &mut stream)?;
     }

@@ -15,8 +15,8 @@ use super::{
     spec::{Role, SERVICE, Survey},
 };
 use crate::{
-    core::{mistake::mistake, text},
-    sandbox::Overrun,
+    core::limit::LimitExceeded,
+    core::{text, user_error::user_error},
 };
 
 /// Dropping it removes the pod.
@@ -66,22 +66,22 @@ fn trouble(container: &ContainerStatus) -> Option<Stage> {
     if let Some(ended) = ended {
         let words = text::tail(ended.message.as_deref().unwrap_or_default(), 2000);
         return Some(Stage::Failed(match container.name.strip_prefix(SERVICE) {
-            Some(name) => mistake(
+            Some(name) => user_error(
                 format!("the service {name} exited, or was not ready in time\n{words}"),
-                format!("mend [services.{name}]. In a pod it cannot be root: see `service_users` under [kubernetes]"),
+                format!("fix [services.{name}]. In a pod it cannot be root: see `service_users` under [kubernetes]"),
             ),
             None if matches!(ended.reason.as_deref(), Some("StartError" | "ContainerCannotRun")) => {
-                mistake(format!("{image} cannot be a sandbox: {words}"), "choose an `image` with `sh` and `git`")
+                user_error(format!("{image} cannot be a sandbox: {words}"), "choose an `image` with `sh` and `git`")
             }
             None => return None,
         }));
     }
     let waiting = state.waiting.as_ref()?;
     let cause = waiting.message.as_deref().unwrap_or_default();
-    let hint = "mend `image`, or `pull_secrets` under [kubernetes] if the image is private";
+    let hint = "fix `image`, or `pull_secrets` under [kubernetes] if the image is private";
     match waiting.reason.as_deref()? {
         "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
-            Some(Stage::Stuck(mistake(format!("the cluster cannot pull {image}: {cause}"), hint)))
+            Some(Stage::Stuck(user_error(format!("the cluster cannot pull {image}: {cause}"), hint)))
         }
         "CreateContainerConfigError" | "CreateContainerError" => {
             Some(Stage::Stuck(anyhow!("the cluster cannot make a container of {image}: {cause}")))
@@ -124,8 +124,8 @@ impl Cluster {
                 // Where other pods have got past it, it is a passing fault, such as a registry's rate limit.
                 Stage::Stuck(error) if is_late || !has_others => return Err(error),
                 Stage::Crowded(why) if is_late && !has_others => {
-                    let hint = "make room, or mend `node_selector`, `tolerations` or the requests under [kubernetes]";
-                    return Err(mistake(format!("after {waited}, {why}"), hint));
+                    let hint = "make room, or fix `node_selector`, `tolerations` or the requests under [kubernetes]";
+                    return Err(user_error(format!("after {waited}, {why}"), hint));
                 }
                 Stage::Crowded(why) => {
                     since = if has_others { Instant::now() } else { since };
@@ -133,7 +133,7 @@ impl Cluster {
                 }
                 Stage::Starting if is_late => {
                     let hint = format!("see `kubectl -n {} get events`, or raise `start_timeout`", self.namespace);
-                    return Err(mistake(format!("a pod of {image} did not start in {waited}"), hint));
+                    return Err(user_error(format!("a pod of {image} did not start in {waited}"), hint));
                 }
                 Stage::Starting | Stage::Stuck(_) => {}
             }
@@ -169,9 +169,10 @@ fn refused(error: anyhow::Error) -> Stage {
         // Pods that are made at once contend for the quota's counter, and a new quota has none yet.
         (409, _) => Stage::Starting,
         (403, _) if message.contains("status unknown for quota") => Stage::Starting,
-        (400 | 403 | 404 | 422, _) => {
-            Stage::Failed(mistake(format!("the cluster refuses the pod: {message}"), "mend [kubernetes] or [sandbox]"))
-        }
+        (400 | 403 | 404 | 422, _) => Stage::Failed(user_error(
+            format!("the cluster refuses the pod: {message}"),
+            "fix [kubernetes] or [sandbox]",
+        )),
         _ => Stage::Failed(error),
     }
 }
@@ -183,12 +184,12 @@ impl Held {
     }
 
     /// The limit for which the kubelet or the kernel ended the pod. Its status takes a moment to say so.
-    pub async fn overran(&self) -> Option<Overrun> {
+    pub async fn limit_exceeded(&self) -> Option<LimitExceeded> {
         for _ in 0..20 {
             let pod = call(self.cluster.pods.get(&self.name)).await.ok()?;
             if pod.metadata.deletion_timestamp.is_some() || has_ended(&pod) {
                 let sandbox = &self.cluster.config.sandbox;
-                return overrun(&pod, Overrun::Memory(sandbox.memory), Overrun::Disk(sandbox.disk));
+                return overrun(&pod, LimitExceeded::Memory(sandbox.memory), LimitExceeded::Disk(sandbox.disk));
             }
             sleep(Duration::from_millis(250)).await;
         }
@@ -196,7 +197,7 @@ impl Held {
     }
 }
 
-fn overrun(pod: &Pod, memory: Overrun, disk: Overrun) -> Option<Overrun> {
+fn overrun(pod: &Pod, memory: LimitExceeded, disk: LimitExceeded) -> Option<LimitExceeded> {
     let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
     if status.reason.as_deref() == Some("Evicted") {
         // A node that runs short evicts too, in other words, and that is not the pod's fault.
@@ -224,7 +225,7 @@ mod tests {
 
     #[test]
     fn only_a_pods_own_excess_is_an_overrun() {
-        let (memory, disk) = (Overrun::Memory(Size(1)), Overrun::Disk(Size(2)));
+        let (memory, disk) = (LimitExceeded::Memory(Size(1)), LimitExceeded::Disk(Size(2)));
         let of = |status| overrun(&serde_json::from_value(json!({ "status": status })).unwrap(), memory, disk);
         let ended = |reason| json!({ "containerStatuses": [{ "state": { "terminated": { "reason": reason, "exitCode": 137 } } }] });
         let evicted = |message| json!({ "reason": "Evicted", "message": message });

@@ -10,9 +10,9 @@ use super::Cluster;
 use crate::{
     core::{
         config::{Config, Service},
-        mistake::mistake,
+        user_error::user_error,
     },
-    link::{KIT, WORKTREE},
+    link::{BUNDLE, WORKTREE},
 };
 
 pub const OWNER: &str = "atoll.owner";
@@ -50,7 +50,7 @@ impl Survey {
         let arch = facts("cpu: ").next().ok_or("it has no `git`")?;
         let arch = ["x86_64", "aarch64"].into_iter().find(|known| *known == arch);
         let arch = arch.ok_or("it is for neither x86_64 nor aarch64")?.to_owned();
-        let home = facts("home: ").next().map_or(format!("{KIT}/home"), String::from);
+        let home = facts("home: ").next().map_or(format!("{BUNDLE}/home"), String::from);
         let uid = user.to_string();
         let name = facts("account: ").find(|line| line.split(':').nth(2) == Some(&uid));
         let name = name.and_then(|line| line.split(':').next()).unwrap_or("atoll");
@@ -141,7 +141,7 @@ impl Cluster {
         main["workingDir"] = json!(WORKTREE);
         // Ends a pod whose coordinator died before it started the worker.
         main["livenessProbe"] = json!({
-            "exec": { "command": shell(&format!("read -r pid <{KIT}/pid && kill -0 $pid")) },
+            "exec": { "command": shell(&format!("read -r pid <{BUNDLE}/pid && kill -0 $pid")) },
             "initialDelaySeconds": if role == Role::Listener { kubernetes.start_timeout.as_secs().max(60) } else { 60 },
             "periodSeconds": 30, "timeoutSeconds": 30, "failureThreshold": 2,
         });
@@ -152,7 +152,7 @@ impl Cluster {
         };
         let shared_memory = self.config.sandbox.shared_memory().0.to_string();
         let mut mounts = vec![
-            mount("kit", KIT, "emptyDir", json!({})),
+            mount("bundle", BUNDLE, "emptyDir", json!({})),
             mount("work", WORKTREE, "emptyDir", json!({})),
             mount("shm", "/dev/shm", "emptyDir", json!({ "medium": "Memory", "sizeLimit": shared_memory })),
         ];
@@ -202,6 +202,6 @@ impl Cluster {
             },
         });
         serde_json::from_value(pod)
-            .map_err(|error| mistake(format!("no pod has such settings: {error}"), "mend [kubernetes]"))
+            .map_err(|error| user_error(format!("no pod has such settings: {error}"), "fix [kubernetes]"))
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Github;
 use crate::{
-    core::{mistake::mistake, text},
+    core::{text, user_error::user_error},
     tracker::http::MOST_PAGES,
 };
 
@@ -35,7 +35,10 @@ impl Github {
             match error["type"].as_str() {
                 Some("FORBIDDEN" | "NOT_FOUND") if aside => {}
                 Some("FORBIDDEN" | "NOT_FOUND" | "INSUFFICIENT_SCOPES") => {
-                    return Err(mistake(what, "check its name, and that the token may read issues and pull requests"));
+                    return Err(user_error(
+                        what,
+                        "check its name, and that the token may read issues and pull requests",
+                    ));
                 }
                 _ => bail!(what),
             }

@@ -83,7 +83,7 @@ impl Tracker for Github {
             }
             http.write(Method::POST, &labels, Some(json!({ "labels": [label] }))).await.map(drop)
         };
-        http.settle(step).await
+        http.write_once(step).await
     }
 
     async fn is_protected(&self, branch: &str) -> Result<bool> {
@@ -99,7 +99,7 @@ impl Tracker for Github {
             let open: Vec<forge::PullRequest> = http.pages(&path).await?;
             self.forge.propose(open.into_iter().find(|pull| pull.head.branch == proposal.head), proposal).await
         };
-        self.pull(http.settle(step).await?).await
+        self.pull(http.write_once(step).await?).await
     }
 
     async fn pull(&self, number: u64) -> Result<Pull> {

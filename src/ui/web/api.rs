@@ -20,10 +20,10 @@ use super::{Site, live};
 use crate::{
     core::{
         issue::Number,
-        mistake::{Mistake, mistake},
         record::{Park, Request},
         status::{Controls, Detail, Status},
         text,
+        user_error::{UserError, user_error},
     },
     store::transcripts::Transcripts,
 };
@@ -40,7 +40,7 @@ pub struct Refusal(pub StatusCode, pub String);
 
 impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
-        let status = if error.is::<Mistake>() { StatusCode::CONFLICT } else { StatusCode::SERVICE_UNAVAILABLE };
+        let status = if error.is::<UserError>() { StatusCode::CONFLICT } else { StatusCode::SERVICE_UNAVAILABLE };
         Self(status, format!("{error:#}"))
     }
 }
@@ -82,7 +82,7 @@ async fn status(State(site): Shared) -> Reply<Json<Status>> {
 
 async fn events(State(site): Shared) -> impl IntoResponse {
     let events = stream::unfold(site.events.subscribe_remotely(), async |mut feed| {
-        let event = sse::Event::default().json_data(crate::coordinator::Feed::next(&mut feed).await?).ok()?;
+        let event = sse::Event::default().json_data(crate::events::Feed::next(&mut feed).await?).ok()?;
         Some((Ok::<_, Infallible>(event), feed))
     });
     Sse::new(events).keep_alive(KeepAlive::default())
@@ -153,15 +153,15 @@ async fn approve(State(site): Shared, Path(number): Path<Number>, Json(seen): Js
         Some(Park::Protected { fingerprint, .. }) if *fingerprint == seen.fingerprint => {
             Ok(Request::Approve { fingerprint: seen.fingerprint })
         }
-        Some(Park::Protected { .. }) => Err(mistake(format!("{number} has changed since"), "read its diff again")),
-        _ => Err(mistake(format!("{number} is not waiting for approval"), "look at it again")),
+        Some(Park::Protected { .. }) => Err(user_error(format!("{number} has changed since"), "read its diff again")),
+        _ => Err(user_error(format!("{number} is not waiting for approval"), "look at it again")),
     };
     ask(&site, number, request).await
 }
 
 async fn stop(State(site): Shared, Path(number): Path<Number>) -> Reply<StatusCode> {
     // Stopping a parked issue would only replace its reason, or the question that it asks.
-    let is_parked = || mistake(format!("{number} is parked already"), "retry it to take it up again");
+    let is_parked = || user_error(format!("{number} is parked already"), "retry it to take it up again");
     ask(&site, number, |park| park.map_or(Ok(Request::Stop), |_| Err(is_parked()))).await
 }
 

@@ -29,7 +29,7 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 
 /// What one page has been told.
 #[derive(Default)]
-struct Told {
+struct TrackerState {
     parts: Map<String, Value>,
     reading: Option<Arc<Reading>>,
     spans: VecDeque<Span>,
@@ -37,13 +37,13 @@ struct Told {
 }
 
 pub async fn stream(State(site): State<Arc<Site>>) -> impl IntoResponse {
-    Sse::new(stream::unfold((site, Told::default()), async |(site, mut told)| {
+    Sse::new(stream::unfold((site, TrackerState::default()), async |(site, mut told)| {
         let event = sse::Event::default().data(told.next(&site).await.to_string());
         Some((Ok::<_, Infallible>(event), (site, told)))
     }))
 }
 
-impl Told {
+impl TrackerState {
     async fn next(&mut self, site: &Site) -> Value {
         let mut board = site.board.subscribe();
         loop {

@@ -41,7 +41,7 @@ fn one(name: &str, help: &str, value: f64) -> String {
 }
 
 fn family(name: &str, help: &str, samples: &[(String, f64)]) -> String {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let kind = if name.ends_with("_total") { "counter" } else { "meter" };
     let samples: String = samples.iter().map(|(labels, value)| format!("atoll_{name}{labels} {value}\n")).collect();
     format!("# HELP atoll_{name} {help}\n# TYPE atoll_{name} {kind}\n{samples}")
 }

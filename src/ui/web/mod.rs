@@ -25,12 +25,14 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use super::board::Board;
 use crate::{
-    coordinator::{Events, Feed, Project},
     core::{
         config::WebUrl,
-        event::What,
+        event::EventKind,
         status::{Facts, Status},
     },
+    events::Events,
+    events::Feed,
+    project::Project,
     store,
 };
 
@@ -95,12 +97,12 @@ impl Site {
     pub fn follow(&self, feed: Feed) {
         for event in feed {
             self.board.send_modify(|board| board.absorb(&event));
-            match event.what {
+            match event.kind {
                 // This thread may be behind, and the trouble that of this very run.
-                What::RunStarted { .. } => {
+                EventKind::RunStarted { .. } => {
                     self.trouble.send_modify(|trouble| _ = trouble.take_if(|old| old.since < event.at))
                 }
-                What::RunEnded { .. } => _ = self.save_timeline(),
+                EventKind::RunEnded { .. } => _ = self.save_timeline(),
                 _ => {}
             }
         }

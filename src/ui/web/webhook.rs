@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Site;
 use crate::{
-    coordinator::Feed,
-    core::{config::WebUrl, event::What, issue::Number, secrets::WEBHOOK_VARIABLE, status::State, text},
+    core::{config::WebUrl, event::EventKind, issue::Number, secrets::WEBHOOK_VARIABLE, status::State, text},
+    events::Feed,
     gateway::upstream,
 };
 
@@ -24,10 +24,10 @@ pub async fn announce(site: Arc<Site>, mut feed: Feed) {
         tokio::select! {
             event = Feed::next(&mut feed) => {
                 let Some(event) = event else { return };
-                if let (What::Parked { reason }, Some(number)) = (&event.what, event.issue) {
+                if let (EventKind::Parked { reason }, Some(number)) = (&event.kind, event.issue) {
                     post(&site, "parked", Some(number), &format!("{number} is parked: {reason}")).await;
                 }
-                if matches!(event.what, What::Parked { .. } | What::Landed { .. } | What::Proposed { .. }) {
+                if matches!(event.kind, EventKind::Parked { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. }) {
                     (look_at, last_cause) = (Some(Instant::now() + SETTLING), None);
                 }
             }

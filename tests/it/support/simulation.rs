@@ -222,10 +222,10 @@ impl Simulation {
         }
     }
 
-    fn repair(&mut self, number: Number, mend: impl FnOnce(&mut Issue)) {
+    fn repair(&mut self, number: Number, fix: impl FnOnce(&mut Issue)) {
         let issue = self.issues.get_mut(&number).unwrap();
         issue.work = issue.work.div_ceil(2);
-        mend(issue);
+        fix(issue);
         self.schedule.set(number, Stage::Repair);
     }
 

@@ -7,11 +7,11 @@ use crate::core::{
     commit::Commit,
     digest::fingerprint,
     issue::{Key, Number},
-    mistake::mistake,
     record::Work,
+    user_error::user_error,
 };
 
-pub struct Handover<'a> {
+pub struct IssueBranch<'a> {
     repository: &'a Repository,
     store: &'a Store,
     branch: String,
@@ -19,7 +19,7 @@ pub struct Handover<'a> {
     mark: String,
 }
 
-impl<'a> Handover<'a> {
+impl<'a> IssueBranch<'a> {
     pub fn new(repository: &'a Repository, store: &'a Store, number: Number, key: &Key) -> Self {
         Self {
             repository,
@@ -49,9 +49,9 @@ impl<'a> Handover<'a> {
         if branch.is_some() && [branch, mark].contains(&Some(work.head)) {
             return Ok(());
         } else if branch.is_some() && branch != mark {
-            return Err(mistake(format!("you have committed to {}", self.branch), "`atoll retry` takes that in"));
+            return Err(user_error(format!("you have committed to {}", self.branch), "`atoll retry` takes that in"));
         } else if let Some(folder) = self.repository.worktree_of(&self.branch).await? {
-            return Err(mistake(
+            return Err(user_error(
                 format!("{} is checked out at {}", self.branch, folder.display()),
                 "remove that worktree, or switch it to another branch",
             ));

@@ -11,17 +11,18 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Events, Project,
+    Provisioner,
     checkout::Placement,
+    limits::{self, Watch},
     sandbox::{Ran, Sandbox},
-    supply::{self, Supply},
-    watch::{self, Breach, Watch},
 };
 use crate::{
-    core::{commit::Commit, config::Size, mistake::mistake, record::Work, text},
+    core::{commit::Commit, config::Size, limit::LimitExceeded, record::Work, text, user_error::user_error},
+    events::Events,
     gateway,
     git::{Store, trees::PATH_LIMIT},
     link::{Order, Report},
+    project::Project,
     sandbox::{self, Backend},
 };
 
@@ -40,55 +41,56 @@ pub struct Exec {
     pub output_dir: PathBuf,
 }
 
-async fn supply(
+async fn provisioner(
     project: &Project,
     backend: &std::sync::Arc<dyn Backend>,
     commit: Commit,
     events: &Events,
-) -> Result<std::sync::Arc<Supply>> {
+) -> Result<std::sync::Arc<Provisioner>> {
     project.repository.fetch_files(commit).await?;
     let progress = |text| events.notice(text);
-    let base = backend.prepare(supply::source(project).await?, false, &progress).await?;
-    Supply::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events).await
+    let base = backend.prepare(super::source(project).await?, false, &progress).await?;
+    Provisioner::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events).await
 }
 
 /// Returns the command's exit status.
 pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &CancellationToken) -> Result<i32> {
     let repository = &project.repository;
     if let Some(bad) = exec.outputs.iter().find(|path| plain(path).is_none()) {
-        return Err(mistake(
+        return Err(user_error(
             format!("cannot copy {} back", bad.display()),
             "name a path below the current folder, outside .git",
         ));
     }
-    let unknown = |name| mistake(format!("there is no commit {name:?}"), "fetch it first");
+    let unknown = |name| user_error(format!("there is no commit {name:?}"), "fetch it first");
     let committed = match &exec.revision {
         Some(name) => repository.resolve(name).await?.ok_or_else(|| unknown(name))?,
         None => repository.head().await?,
     };
-    let backend = sandbox::connect(&project.config, supply::owner(project, "exec")).await?;
-    let furnished = async {
-        let supply = supply(project, &backend, committed, events).await?;
+    let backend = sandbox::connect(&project.config, project.owner("exec")).await?;
+    let provisioned = async {
+        let provisioner = provisioner(project, &backend, committed, events).await?;
         let files = async {
             if exec.revision.is_some() {
                 Ok(committed)
             } else {
-                repository.commit_current_files(&supply.store.objects_dir()).await
+                repository.commit_current_files(&provisioner.store.objects_dir()).await
             }
         };
-        let (sandbox, head) = tokio::try_join!(supply.fresh(None), files)?;
+        let (sandbox, head) = tokio::try_join!(provisioner.fresh(None), files)?;
         let target = match project.target().await {
             Ok(name) => repository.branch(&name).await?,
             Err(_detached) => None,
         };
-        let base = supply.store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
+        let base =
+            provisioner.store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
         let work = Work { head, ..Work::at(base.unwrap_or(committed)) };
-        match supply.furnish(sandbox, &Placement::new(&work, "atoll/exec"), stop).await? {
+        match provisioner.provision(sandbox, &Placement::new(&work, "atoll/exec"), stop).await? {
             (sandbox, None) => Ok(sandbox),
             (_, Some(Ran { failure, output, .. })) => bail!("the command {}\n{output}", failure.unwrap_or_default()),
         }
     };
-    let status = match stop.run_until_cancelled(furnished).await {
+    let status = match stop.run_until_cancelled(provisioned).await {
         Some(Ok(sandbox)) => run(sandbox, project, exec, events, stop).await,
         Some(Err(error)) => Err(error),
         None => Ok(INTERRUPTED_STATUS),
@@ -102,11 +104,11 @@ pub async fn try_out(project: &Project, command: &str, events: &Events) -> Resul
     let mut bare = project.clone();
     (bare.config.setup, bare.config.services) = Default::default();
     let (head, backend) =
-        (project.repository.head().await?, sandbox::connect(&bare.config, supply::owner(project, "exec")).await?);
+        (project.repository.head().await?, sandbox::connect(&bare.config, project.owner("exec")).await?);
     let attempt = async {
-        let supply = supply(&bare, &backend, head, events).await?;
-        let mut sandbox = supply.fresh(None).await?;
-        supply.check_out(&mut sandbox, &Placement::new(&Work::at(head), "atoll/exec")).await?;
+        let provisioner = provisioner(&bare, &backend, head, events).await?;
+        let mut sandbox = provisioner.fresh(None).await?;
+        provisioner.check_out(&mut sandbox, &Placement::new(&Work::at(head), "atoll/exec")).await?;
         sandbox.shell(command, &bare.config, &CancellationToken::new()).await
     };
     let ran = attempt.await;
@@ -137,20 +139,23 @@ async fn run(
         };
         written.unwrap_or_else(|_| stop.cancel());
     };
-    let (exit, breach) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await {
-        Ok((Report::Exited(exit), breach)) => (exit, breach),
+    let (exit, exceeded) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await {
+        Ok((Report::Exited(exit), exceeded)) => (exit, exceeded),
         Ok((other, _)) => return Err(other.unexpected()),
-        Err(error) => (Default::default(), Some(error.downcast::<Breach>()?)),
+        Err(error) => (Default::default(), Some(error.downcast::<LimitExceeded>()?)),
     };
     let refused = sandbox.port.take_refusals();
-    let fault = breach.map(|breach| breach.to_string()).or(watch::describe(exit.strain, config));
+    let fault = exceeded.map(|exceeded| exceeded.to_string()).or(limits::describe(exit.limit_hits, config));
     let warnings =
         [(!refused.is_empty()).then(|| gateway::advice(&refused)), fault.map(|fault| format!("The command {fault}."))];
     warnings.into_iter().flatten().for_each(|warning| events.warn(None, warning));
-    if !exec.outputs.is_empty() && breach.is_none() {
+    if !exec.outputs.is_empty() && exceeded.is_none() {
         copy_back(&mut sandbox, exec, config.sandbox.disk, events).await?;
     }
-    Ok(breach.map_or(exit.status, |breach| if breach == Breach::Stopped { INTERRUPTED_STATUS } else { LIMIT_STATUS }))
+    Ok(exceeded.map_or(
+        exit.status,
+        |exceeded| if exceeded == LimitExceeded::Stopped { INTERRUPTED_STATUS } else { LIMIT_STATUS },
+    ))
 }
 
 /// A pipe gets the bytes as they are. A terminal gets control codes as text.

@@ -56,7 +56,7 @@ impl Project {
     }
 
     /// A failure leaves the old file whole.
-    pub(super) fn write_backlog(&self, issues: &[Issue]) -> Result<()> {
+    pub fn write_backlog(&self, issues: &[Issue]) -> Result<()> {
         let (path, json) = (self.path(&self.scope.issues_file), serde_json::to_string_pretty(issues)? + "\n");
         let write = || {
             let folder = path.parent().context("it is in no folder")?;

@@ -5,10 +5,10 @@ use nix::sys::{
     time::TimeValLike,
 };
 
-use crate::link::Strain;
+use crate::link::LimitHits;
 
 /// Readings from when it was made.
-pub struct Gauge {
+pub struct UsageMeter {
     kills: u64,
     refused_forks: u64,
     cpu_seconds: f64,
@@ -20,7 +20,7 @@ fn counter(files: [&str; 2], name: &str) -> u64 {
     text.and_then(|text| text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok())).unwrap_or(0)
 }
 
-impl Gauge {
+impl UsageMeter {
     pub fn new() -> Self {
         let used = getrusage(UsageWho::RUSAGE_CHILDREN).map(|used| used.user_time() + used.system_time());
         Self {
@@ -30,9 +30,9 @@ impl Gauge {
         }
     }
 
-    pub fn strain(&self) -> Strain {
+    pub fn limit_hits(&self) -> LimitHits {
         let now = Self::new();
-        Strain { memory: now.kills > self.kills, processes: now.refused_forks > self.refused_forks }
+        LimitHits { memory: now.kills > self.kills, processes: now.refused_forks > self.refused_forks }
     }
 
     pub fn cpu_seconds(&self) -> f64 {

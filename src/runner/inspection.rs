@@ -24,7 +24,7 @@ use crate::{
 
 /// A change, as it would land.
 #[derive(Clone)]
-pub struct Landing {
+pub struct MergedChange {
     pub onto: Oid,
     pub tree: Oid,
     /// The commit of the target that the work stands on, and those that it stood on before.
@@ -56,9 +56,9 @@ pub async fn inspect(
     repository: &Repository,
     store: &Store,
     protected: std::sync::Arc<Protected>,
-    landing: Landing,
+    merged_change: MergedChange,
 ) -> Result<Findings> {
-    let look = store.with(move |objects| first_look(objects, &protected, &landing)).await?;
+    let look = store.with(move |objects| first_look(objects, &protected, &merged_change)).await?;
     let added = names(look.changes.iter().filter(|change| change.old.is_none()));
     let ignored = if added.is_empty() { Vec::new() } else { look.ignore_files.ignored(repository, &added).await? };
     let unfiltered = unfiltered(repository, store, &look).await?;
@@ -99,11 +99,12 @@ fn fingerprint_of(changes: &[Change], places: &[String]) -> String {
     fingerprint(named.map(|change| format!("{} {:?}", change.name(), change.new)))
 }
 
-fn first_look(objects: &Objects, rules: &Protected, landing: &Landing) -> Result<FirstLook> {
-    let changes = objects.tree_changes(Some(landing.onto), landing.tree)?;
-    let base = objects.tree_of(landing.base)?;
+fn first_look(objects: &Objects, rules: &Protected, merged_change: &MergedChange) -> Result<FirstLook> {
+    let changes = objects.tree_changes(Some(merged_change.onto), merged_change.tree)?;
+    let base = objects.tree_of(merged_change.base)?;
     // A commit that the target has dropped is nobody's landed work.
-    let earlier = landing.earlier_bases.iter().filter(|&&earlier| objects.is_ancestor(earlier, landing.base));
+    let earlier =
+        merged_change.earlier_bases.iter().filter(|&&earlier| objects.is_ancestor(earlier, merged_change.base));
     let earlier = earlier.map(|&commit| objects.tree_of(commit)).collect::<Result<Vec<_>>>()?;
 
     let (mut markers, mut undone, mut protected, mut added) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -123,13 +124,18 @@ fn first_look(objects: &Objects, rules: &Protected, landing: &Landing) -> Result
             added.push(AddedFile { path, is_machine_code: new.starts_with(b"\x7fELF") });
         }
     }
-    let target_has = |path: &str| objects.entry(landing.onto, path).is_ok_and(|entry| entry.is_some());
+    let target_has = |path: &str| objects.entry(merged_change.onto, path).is_ok_and(|entry| entry.is_some());
     let paths = names(changes.iter());
     Ok(FirstLook {
         build_output: build_output::find(&added, target_has),
-        ignore_files: RuleFiles::extract(objects, &[landing.onto], ".gitignore", &paths)?,
+        ignore_files: RuleFiles::extract(objects, &[merged_change.onto], ".gitignore", &paths)?,
         // A change can put a path under a filter, but it cannot take one out from under it.
-        attribute_files: RuleFiles::extract(objects, &[landing.tree, landing.onto], ".gitattributes", &paths)?,
+        attribute_files: RuleFiles::extract(
+            objects,
+            &[merged_change.tree, merged_change.onto],
+            ".gitattributes",
+            &paths,
+        )?,
         changes,
         markers,
         undone,

@@ -29,14 +29,14 @@ const LARGE_FILES_LIMIT: u64 = 4 << 30;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
     /// By folder: "" is the repository itself, and the rest are submodules.
-    pub repositories: BTreeMap<String, Held>,
+    pub repositories: BTreeMap<String, GitContents>,
     pub setup: Option<SetupRun>,
     /// How many snapshots lie under this one.
     pub generation: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Held {
+pub struct GitContents {
     pub head: Option<Commit>,
     pub commits: HashSet<Commit>,
 }
@@ -71,7 +71,7 @@ impl Placement {
 }
 
 /// The user's repository, as every sandbox of a run gets it.
-pub struct Source {
+pub struct SharedRepository {
     pub repository: Repository,
     pub store: Store,
     pub tags: Arc<Tags>,
@@ -87,7 +87,7 @@ struct Part {
     placement: Placement,
 }
 
-impl Source {
+impl SharedRepository {
     /// Returns how many files it had to write or remove.
     pub async fn check_out(&self, sandbox: &mut Sandbox, placement: &Placement) -> Result<usize> {
         let mut pending = vec![Part { folder: String::new(), store: self.store.clone(), placement: placement.clone() }];

@@ -18,13 +18,13 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     checkout::Contents,
-    watch::{self, Breach, Watch},
+    limits::{self, Watch},
 };
 use crate::{
-    core::{config::Config, excerpt, hosts::HostRule, text},
+    core::{config::Config, excerpt, hosts::HostRule, limit::LimitExceeded, text},
     gateway::{self, Network, Port},
     link::{self, AgentSetup, Exit, Link, Order, Report},
-    sandbox::{Backend, Container, Image, Overrun},
+    sandbox::{Backend, Container, Image},
 };
 
 /// For what only the worker does, such as a checkout.
@@ -121,7 +121,7 @@ impl Sandbox {
         input: impl AsyncRead + Unpin,
         watch: &Watch<'_>,
         listen: impl FnMut(Report) -> F,
-    ) -> Result<(Report, Option<Breach>)> {
+    ) -> Result<(Report, Option<LimitExceeded>)> {
         let (Link { sender, receiver, .. }, halt) = (&mut self.link, CancellationToken::new());
         let speak = async {
             sender.send(order).await?;
@@ -135,11 +135,9 @@ impl Sandbox {
             broken = speak => broken,
         };
         match ended {
-            Err(error) if error.is::<link::Closed>() => Err(match self.container.overran().await {
-                Some(Overrun::Memory(limit)) => Breach::Memory(limit).into(),
-                Some(Overrun::Disk(limit)) => Breach::Disk(limit).into(),
-                None => error,
-            }),
+            Err(error) if error.is::<link::Closed>() => {
+                Err(self.container.limit_exceeded().await.map_or(error, Into::into))
+            }
             ended => ended,
         }
     }
@@ -158,16 +156,17 @@ impl Sandbox {
             }
             async {}
         };
-        let (exit, breach) = match self
+        let (exit, exceeded) = match self
             .attend(order, tokio::io::empty(), &Watch::new(config, config.limits.verify_timeout, stop), keep)
             .await
         {
-            Ok((Report::Exited(exit), breach)) => (exit, breach),
+            Ok((Report::Exited(exit), exceeded)) => (exit, exceeded),
             Ok((other, _)) => return Err(other.unexpected()),
-            Err(error) => (Exit::default(), Some(error.downcast::<Breach>()?)),
+            Err(error) => (Exit::default(), Some(error.downcast::<LimitExceeded>()?)),
         };
-        let status = || watch::describe(exit.strain, config).unwrap_or(format!("exited with status {}", exit.status));
-        let failure = breach.map(|breach| breach.to_string()).or((exit.status != 0).then(status));
+        let status =
+            || limits::describe(exit.limit_hits, config).unwrap_or(format!("exited with status {}", exit.status));
+        let failure = exceeded.map(|exceeded| exceeded.to_string()).or((exit.status != 0).then(status));
         written?;
         spool.rewind()?;
         let mut bytes = Vec::new();

@@ -9,14 +9,14 @@ use futures::FutureExt;
 use super::{Context, Coordinator, candidate, check};
 use crate::{
     core::{
+        comments::{self, LOG_BRANCH},
         commit::Commit,
         config::Mode,
         digest::fingerprint,
-        event::What,
+        event::EventKind,
         issue::{Key, Number},
-        letters::{self, LOG_BRANCH},
         progress,
-        record::{Park, Proposal, PullRequest, Record, Setback, Work},
+        record::{Park, Proposal, PullRequest, Record, ReworkReason, Work},
     },
     git::{Remote, Squash},
     tracker::{self, Pull, PullState},
@@ -78,7 +78,8 @@ impl Coordinator {
     pub(super) fn propose(&mut self, number: Number, work: Work) -> Result<()> {
         let (key, commit) = (self.planned(number)?.key.clone(), work.head);
         let (cx, config, record) = (self.cx.clone(), self.cx.supply.config(), self.facts.record(number));
-        let letter = letters::proposal(record, commit, config.check(), config.prices.as_ref(), record.told.is_some());
+        let letter =
+            comments::proposal(record, commit, config.check(), config.prices.as_ref(), record.tracker_state.is_some());
         let (squash, tip, own_key) =
             (Squash { work: work.clone(), ..self.squash_of(number) }, self.queue.tip(), key.clone());
         let given = record.proposal.as_ref().filter(|proposal| proposal.pull.is_some()).map(|proposal| proposal.commit);
@@ -103,7 +104,7 @@ impl Coordinator {
                 Branch::Advanced(theirs, work) => c.follow(&key, theirs, work)?,
                 Branch::Proposed(Pull { number: pull, url, .. }) => {
                     c.tally.landed.push(number);
-                    c.cx.events.emit(number, What::Proposed { url: url.clone() });
+                    c.cx.events.emit(number, EventKind::Proposed { url: url.clone() });
                     let pull = Some(PullRequest { number: pull, url });
                     c.update(&key, |record| {
                         record.proposal.iter_mut().for_each(|own| (own.pull, own.current) = (pull.clone(), true))
@@ -121,9 +122,9 @@ impl Coordinator {
         self.update(key, |record| {
             record.proposal.get_or_insert(Proposal { commit, pull: None, current: false, heard: Vec::new() }).commit =
                 commit;
-            record.setback = None;
+            record.rework = None;
             if !work.unmerged.is_empty() {
-                record.send_back(Setback::Conflict { paths: work.unmerged_paths() });
+                record.send_back(ReworkReason::Conflict { paths: work.unmerged_paths() });
             }
             record.work = Some(work);
         })
@@ -142,7 +143,7 @@ impl Coordinator {
                     key,
                     self.facts.history.get(key).map_or(self.queue.tip(), |landing| landing.commit),
                 )?;
-                self.cx.events.emit(number, What::Landed { commit: self.queue.tip() });
+                self.cx.events.emit(number, EventKind::Landed { commit: self.queue.tip() });
                 self.restage(number);
             }
             PullState::Closed => {
@@ -187,11 +188,11 @@ impl Coordinator {
             advanced.map(|(theirs, work)| c.follow(&key, theirs, work)).transpose()?;
             let text = pull.feedback.iter().map(|feedback| feedback.text.trim()).collect::<Vec<_>>().join("\n\n");
             if !pull.feedback.is_empty() {
-                c.send_back(number, Setback::Review { text })?;
+                c.send_back(number, ReworkReason::Review { text })?;
                 let ids = pull.feedback.into_iter().map(|feedback| feedback.id).collect::<Vec<_>>();
                 c.update(&key, |record| record.proposal.iter_mut().for_each(|own| own.heard.extend(ids.clone())))?;
             } else if !paths.is_empty() {
-                c.send_back(number, Setback::Conflict { paths })?;
+                c.send_back(number, ReworkReason::Conflict { paths })?;
             }
             Ok(())
         });
@@ -264,7 +265,7 @@ async fn roll(
                 cx.remote()?.push(LOG_BRANCH, theirs, commit).await?;
                 let issues: Vec<_> = missing.iter().map(|(_, number, ..)| *number).collect();
                 let pull = cx
-                    .open_pull_request(LOG_BRANCH, letters::log_proposal(&issues, commit, cx.supply.config().check()))
+                    .open_pull_request(LOG_BRANCH, comments::log_proposal(&issues, commit, cx.supply.config().check()))
                     .await?;
                 cx.events.notice(format!("The notes of merged issues are proposed: {}", pull.url));
             }

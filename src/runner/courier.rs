@@ -11,15 +11,16 @@ use anyhow::Result;
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use super::{Coordinator, Events, Project, reporting, target::Errand, tracking};
+use super::{Coordinator, Events, Project, reporting, target::Errand};
+use crate::project::tracker as tracking;
 use crate::{
     core::{
+        comments,
         config::{Mode, TrackerKind},
         digest::fingerprint,
-        issue::{Issue, Key, State},
-        letters,
-        mistake::mistake,
-        record::{Record, Told},
+        issue::{Issue, IssueState, Key},
+        record::{Record, TrackerState},
+        user_error::user_error,
     },
     git::Remote,
     tracker::{Pull, Tracker},
@@ -63,9 +64,9 @@ impl Outside {
         if deliver.mode == Mode::Local && !project.follows_tracker {
             return Ok(Self::default());
         } else if deliver.mode != Mode::Local && project.repository.setting(&format!("remote.{name}.url")).is_none() {
-            return Err(mistake(
+            return Err(user_error(
                 format!("there is no remote called {name} to deliver to"),
-                "add it, or mend [deliver]",
+                "add it, or fix [deliver]",
             ));
         }
         let remote = |login| {
@@ -79,7 +80,7 @@ impl Outside {
             location => location?,
         };
         if deliver.mode == Mode::PullRequest && location.kind == TrackerKind::Azure {
-            return Err(mistake(
+            return Err(user_error(
                 "Atoll does not open pull requests in Azure Repos",
                 "set mode = \"push\" under [deliver]",
             ));
@@ -89,7 +90,7 @@ impl Outside {
         if deliver.mode != Mode::Local && !tracker.may_push(branch.as_deref()).await? {
             let hint =
                 "use a token with write access; for a protected branch, set mode = \"pull-request\" under [deliver]";
-            return Err(mistake(format!("cannot push to {}: {location} does not allow it", deliver.remote), hint));
+            return Err(user_error(format!("cannot push to {}: {location} does not allow it", deliver.remote), hint));
         }
         Ok(Self { remote: remote(tracking::login(&location, &*tracker)), tracker: Some(tracker) })
     }
@@ -173,7 +174,7 @@ impl Coordinator {
             for issue in backlog.iter_mut().filter(|issue| issue.url.is_some()) {
                 let found = open.get(&issue.key());
                 (issue.state, issue.reopened_at) =
-                    found.map_or((State::Closed, None), |&reopened| (State::Open, reopened));
+                    found.map_or((IssueState::Closed, None), |&reopened| (IssueState::Open, reopened));
             }
         }
         self.replan(self.cx.project().plan(backlog));
@@ -187,14 +188,14 @@ impl Coordinator {
 
     fn letter(&self, key: &Key) -> Option<Letter> {
         let record = self.facts.records.get(key)?;
-        let told = record.told.as_ref().filter(|_| self.cx.outside.remote.is_some())?;
+        let told = record.tracker_state.as_ref().filter(|_| self.cx.outside.remote.is_some())?;
         let letter = match (&record.landed, &record.parked) {
             (Some(landed), _) => {
-                let text = letters::landed(&landed.target, landed.commit, self.cx.supply.config().check());
+                let text = comments::landed(&landed.target, landed.commit, self.cx.supply.config().check());
                 Letter::Landed { id: format!("landed-{}", landed.commit), text }
             }
             (None, Some(park)) => {
-                let text = letters::parked(record, park);
+                let text = comments::parked(record, park);
                 Letter::Parked { id: fingerprint([&text, &record.forgiven.iterations.to_string()]), text }
             }
             (None, None) => Letter::Taken,
@@ -212,7 +213,7 @@ impl Coordinator {
             if let Letter::Parked { id, text } | Letter::Landed { id, text } = &letter {
                 tracker.comment(number, id, text).await?;
             }
-            tracker.set_label(number, letters::TAKEN_LABEL, matches!(letter, Letter::Taken)).await?;
+            tracker.set_label(number, comments::TAKEN_LABEL, matches!(letter, Letter::Taken)).await?;
             if matches!(letter, Letter::Landed { .. }) {
                 tracker.close(number).await?;
             }
@@ -221,7 +222,9 @@ impl Coordinator {
         self.duty(send.map(Ok), move |c, sent| {
             c.courier.telling.remove(&key);
             match sent {
-                Ok(told) => c.update(&key, |record| record.told = Some(told)).map(|()| c.tell_tracker(&key))?,
+                Ok(told) => {
+                    c.update(&key, |record| record.tracker_state = Some(told)).map(|()| c.tell_tracker(&key))?
+                }
                 Err(error) => {
                     c.warn_once(format!("The tracker has yet to hear of {number}, and will be tried again: {error:#}"))
                 }
@@ -232,10 +235,10 @@ impl Coordinator {
 }
 
 impl Letter {
-    fn told(&self) -> Told {
+    fn told(&self) -> TrackerState {
         match self {
-            Self::Taken => Told::Taken,
-            Self::Parked { id, .. } | Self::Landed { id, .. } => Told::Comment(id.clone()),
+            Self::Taken => TrackerState::Taken,
+            Self::Parked { id, .. } | Self::Landed { id, .. } => TrackerState::Comment(id.clone()),
         }
     }
 }

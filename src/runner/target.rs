@@ -3,18 +3,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use tokio::sync::mpsc;
 
 use super::{Coordinator, Handle, Project};
+use crate::project::target::{Sighting, holding_refs, sight};
 use crate::{
-    core::{
-        commit::Commit,
-        config::Mode,
-        issue::Number,
-        mistake::mistake,
-        status::{History, Landing, holding_branch},
-    },
+    core::{commit::Commit, config::Mode, issue::Number, status::holding_branch, user_error::user_error},
     git::{
         Remote, Store,
         history::{self, Reading},
@@ -24,16 +19,6 @@ use crate::{
 
 const LOCAL_POLL: Duration = Duration::from_secs(3);
 const PUSH_TRIES: u32 = 6;
-
-/// Where the target stands.
-#[derive(Clone)]
-pub struct Sighting {
-    pub branch: Commit,
-    /// What the next candidate builds on: ahead of `branch` while verified work waits for the user.
-    pub tip: Commit,
-    pub reading: Reading,
-    pub history: History,
-}
 
 pub enum Errand {
     Land {
@@ -55,32 +40,6 @@ pub struct Target {
     pub seen: Sighting,
     /// The remote has no such branch yet.
     is_unborn: bool,
-}
-
-/// The refs of verified work that waits for the user: its tip, and the commit of the target that it was built on.
-/// The holding branch only shows the first, since the user can commit to a branch.
-fn holding_refs(target: &str) -> [String; 2] {
-    [format!("refs/atoll/held/{target}"), format!("refs/atoll/held-on/{target}")]
-}
-
-/// Reads the target without changing or fetching anything. A branch that is yet to be made starts from HEAD.
-pub async fn sight(project: &Project, name: &str, earlier: Reading) -> Result<Sighting> {
-    let repository = &project.repository;
-    let (local, remote) = (format!("refs/heads/{name}"), format!("refs/remotes/{}", project.full_name(name)));
-    let first = if project.config.deliver.mode == Mode::Local { &local } else { &remote };
-    let [holding, held_on] = holding_refs(name);
-    let [first, local, head, holding, held_on] =
-        repository.resolve_all([first, &local, "HEAD", &holding, &held_on]).await?;
-    let branch = first.or(local).or(head).context("the repository has no commits")?;
-    // If the user has moved their branch since, the held work is merged and verified again.
-    let tip =
-        holding.filter(|_| held_on == Some(branch) && project.config.deliver.mode == Mode::Local).unwrap_or(branch);
-    let reading = history::read(repository, branch, earlier).await?;
-    let mut history = history::read(repository, tip, reading.clone()).await?.landed;
-    for (key, landing) in &mut history {
-        *landing = Landing { held: reading.landed.get(key) != Some(landing), ..*landing };
-    }
-    Ok(Sighting { branch, tip, reading, history })
 }
 
 impl Target {
@@ -105,18 +64,21 @@ impl Target {
         let (Some(remote), repository) = (&self.remote, &self.project.repository) else { return Ok(()) };
         let push_first = format!("push it first: git push {} {}", remote.name, self.name);
         if self.is_unborn && self.project.config.deliver.mode == Mode::PullRequest {
-            return Err(mistake(format!("{} has no branch {}", remote.name, self.name), push_first));
+            return Err(user_error(format!("{} has no branch {}", remote.name, self.name), push_first));
         }
         if let Some(local) = repository.branch(&self.name).await? {
             let unpushed = Reading { tip: Some(self.seen.branch), ..Reading::default() };
             if repository.is_ancestor(self.seen.branch, local).await
                 && !history::read(repository, local, unpushed).await?.landed.is_empty()
             {
-                return Err(mistake(format!("{} has landed issues that {} lacks", self.name, remote.name), push_first));
+                return Err(user_error(
+                    format!("{} has landed issues that {} lacks", self.name, remote.name),
+                    push_first,
+                ));
             }
         }
         let refused = |error| {
-            mistake(
+            user_error(
                 format!("cannot push to {}: {error:#}", remote.name),
                 "check your git credentials, or set mode = \"local\" under [deliver]",
             )

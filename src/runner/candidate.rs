@@ -7,7 +7,7 @@ use git2::Oid;
 
 use super::{
     Context,
-    inspection::{self, Findings, Landing},
+    inspection::{self, Findings, MergedChange},
 };
 use crate::{
     core::{
@@ -16,7 +16,7 @@ use crate::{
         message,
         objection::ObjectionKind,
         queue::Built,
-        record::{Park, Setback},
+        record::{Park, ReworkReason},
     },
     git::{Objects, Squash},
 };
@@ -35,7 +35,7 @@ pub struct Submission {
 
 /// Why an issue leaves the queue without being checked.
 pub enum Fault {
-    Return(Setback),
+    Return(ReworkReason),
     Park(Park),
 }
 
@@ -131,8 +131,8 @@ async fn look_over(cx: &Context, submission: Submission, onto: Commit, tip: Comm
         Err(finding) => return Ok(finding),
     };
     let base = submission.squash.work.base;
-    let landing = Landing { onto: onto_tree, tree, base, earlier_bases: submission.earlier_bases.clone() };
-    let findings = inspection::inspect(&cx.project().repository, store, cx.protected.clone(), landing).await?;
+    let merged_change = MergedChange { onto: onto_tree, tree, base, earlier_bases: submission.earlier_bases.clone() };
+    let findings = inspection::inspect(&cx.project().repository, store, cx.protected.clone(), merged_change).await?;
     if let Some(fault) = judge(findings, &submission) {
         return Ok(Finding::Faulty(fault));
     }
@@ -153,7 +153,7 @@ fn merge(objects: &Objects, squash: &Squash, onto: Commit, tip: Commit) -> Resul
         paths.dedup();
         let is_ahead = |path: &String| objects.entry(onto_tree, path).ok() != objects.entry(tip_tree, path).ok();
         let undecided = onto != tip && (paths.iter().any(is_ahead) || objects.merge(squash, tip)?.unmerged.is_empty());
-        let conflict = Finding::Faulty(Fault::Return(Setback::Conflict { paths }));
+        let conflict = Finding::Faulty(Fault::Return(ReworkReason::Conflict { paths }));
         return Ok(Err(if undecided { Finding::Undecided } else { conflict }));
     }
     if merged.tree == onto_tree {
@@ -171,7 +171,7 @@ fn judge(findings: Findings, submission: &Submission) -> Option<Fault> {
     if is_approved || objections.is_empty() && protected.is_empty() {
         None
     } else if !objections.is_empty() && submission.objected_to.as_ref() != Some(&objected_to) {
-        Some(Fault::Return(Setback::Objections { objections, fingerprint: objected_to }))
+        Some(Fault::Return(ReworkReason::Objections { objections, fingerprint: objected_to }))
     } else if let Some(objection) = unfiltered {
         Some(Fault::Park(Park::Unfiltered { objection }))
     } else {

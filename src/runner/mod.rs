@@ -6,26 +6,15 @@
 
 mod candidate;
 mod check;
-mod checkout;
 mod courier;
-mod events;
-pub mod exec;
 mod inspection;
 mod merging;
-mod people;
-mod pool;
-mod project;
 mod proposing;
-mod protection;
-mod sandbox;
 mod session;
 mod start;
-pub mod supply;
 mod tally;
 mod target;
 mod tools;
-mod tracking;
-mod watch;
 mod working;
 
 use std::{
@@ -35,19 +24,13 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-pub use events::{Events, Feed};
-use pool::Pool;
-pub use project::Project;
-pub use sandbox::Ran;
 pub use start::{Lifetime, run};
-use supply::Supply;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
-pub use tracking::login;
 
 use crate::{
     core::{
@@ -62,7 +45,14 @@ use crate::{
         status::{Controls, Facts, Live, Status, Summary},
         text,
     },
+    events::Events,
     gateway::model::Gateway,
+    project::Project,
+    provision::{
+        self, Provisioner, checkout, limits,
+        pool::{self, Pool},
+        sandbox,
+    },
     store::Database,
 };
 
@@ -71,7 +61,7 @@ const TICK: Duration = Duration::from_millis(500);
 
 /// What the coordinator's effects share. None of it changes during a run.
 struct Context {
-    supply: Arc<Supply>,
+    supply: Arc<Provisioner>,
     workers: Pool,
     verifiers: Pool,
     gateway: Option<Arc<Gateway>>,
@@ -93,7 +83,7 @@ impl Context {
         let has_room = |folder| {
             tempfile::tempfile_in(folder).and_then(|mut file| std::io::Write::write_all(&mut file, &vec![1; 16 << 20]))
         };
-        watch::speaks_of_full_disk(error)
+        limits::speaks_of_full_disk(error)
             && [self.project().repository.state_dir(), std::env::temp_dir()].into_iter().try_for_each(has_room).is_err()
     }
 }
@@ -144,7 +134,7 @@ struct Coordinator {
     target: mpsc::UnboundedSender<target::Errand>,
     workers: usize,
     controls: Controls,
-    sessions: BTreeMap<Number, working::Seat>,
+    sessions: BTreeMap<Number, working::WorkerSlot>,
     /// The issues in the queue, since when, and each one's commit in the latest candidate.
     queued: HashMap<Number, (Instant, Option<Commit>)>,
     checks: HashMap<Id, merging::Check>,
@@ -287,7 +277,7 @@ impl Coordinator {
 
     /// Takes an issue from its worker or from the queue. Returns false if it is landing, which cannot be undone.
     fn withdraw(&mut self, number: Number) -> bool {
-        self.sessions.get(&number).inspect(|seat| seat.stop.cancel());
+        self.sessions.get(&number).inspect(|slot| slot.stop.cancel());
         let withdrawn = !self.queued.contains_key(&number) || self.queue.withdraw(number);
         if withdrawn {
             self.dequeue(number);
@@ -319,7 +309,7 @@ impl Coordinator {
                 .find(|planned| planned.key == pending.key)
                 .map(|planned| planned.issue.number);
             if pending.request != Request::Stop
-                && number.is_some_and(|number| self.sessions.get(&number).is_some_and(|seat| seat.stop.is_cancelled()))
+                && number.is_some_and(|number| self.sessions.get(&number).is_some_and(|slot| slot.stop.is_cancelled()))
             {
                 // Its worker is still winding up.
                 break;

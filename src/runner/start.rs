@@ -7,19 +7,13 @@ use tokio::{sync::mpsc, time::Instant};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    Context, Coordinator, Events, Handle, Outcome, Project,
-    courier::Outside,
-    pool::Pool,
-    project::Scope,
-    supply::{self, Supply},
-    tally::Tally,
-    target::Target,
-    working::today,
+    Context, Coordinator, Events, Handle, Outcome, Project, Provisioner, courier::Outside, pool::Pool, provision,
+    tally::Tally, target::Target, working::today,
 };
 use crate::{
     core::{
         config::{AgentKind, Mode},
-        event::What,
+        event::EventKind,
         plan::Plan,
         prompt::Prompter,
         protect::Protected,
@@ -34,6 +28,7 @@ use crate::{
     },
     git::Store,
     link::AgentSetup,
+    project::Scope,
     sandbox::{self, Backend, runtime},
     store::{Database, Lock},
 };
@@ -63,12 +58,12 @@ pub async fn run(
     let (prompter, protected) = (project.prompter()?, project.protected()?);
     let upstream = project.upstream().await?;
     let outside = Outside::connect(&project, &events).await?;
-    let backend = sandbox::connect(&project.config, supply::owner(&project, "run")).await?;
+    let backend = sandbox::connect(&project.config, project.owner("run")).await?;
     let mut lock = None;
     let (sender, inbox) = mpsc::unbounded_channel();
     let starting = async {
         let progress = |text| events.notice(text);
-        let base = backend.prepare(supply::source(&project).await?, true, &progress).await?;
+        let base = backend.prepare(provision::source(&project).await?, true, &progress).await?;
         lock = Some(Lock::take(&project.repository.state_dir()).await?);
         let start = Start {
             project,
@@ -84,7 +79,7 @@ pub async fn run(
     let outcome = match stop.run_until_cancelled(starting).await.transpose() {
         Ok(Some((coordinator, _keeper))) => {
             let outcome = coordinator.run(inbox, stop).await;
-            events.emit(None, What::RunEnded { summary: Box::new(outcome.summary.clone()) });
+            events.emit(None, EventKind::RunEnded { summary: Box::new(outcome.summary.clone()) });
             Ok(Some(outcome))
         }
         other => other.map(|_| None),
@@ -152,10 +147,18 @@ impl Start {
             wire_api: upstream.as_ref().and_then(|upstream| upstream.wire_api),
             subscription: upstream.as_ref().is_some_and(Upstream::is_subscription),
         };
-        let supply = Supply::new(project, &store, backend.clone(), base, tip, events).await?;
+        let supply = Provisioner::new(project, &store, backend.clone(), base, tip, events).await?;
+        let wake = Arc::new(tokio::sync::Notify::new());
+        let (woken, handle) = (wake.clone(), self.handle.clone());
+        tokio::spawn(async move {
+            while !handle.0.is_closed() {
+                woken.notified().await;
+                handle.tell(|_| {});
+            }
+        });
         let cx = Arc::new(Context {
-            workers: Pool::new(supply.clone(), Some(agent), self.handle.clone()),
-            verifiers: Pool::new(supply.clone(), None, self.handle.clone()),
+            workers: Pool::new(supply.clone(), Some(agent), wake.clone()),
+            verifiers: Pool::new(supply.clone(), None, wake),
             gateway: upstream.map(|upstream| self.gateway(upstream)).transpose()?,
             protected: Arc::new(protected),
             outside,
@@ -202,7 +205,7 @@ impl Start {
     fn announce(&self, facts: &Facts, commit: crate::core::commit::Commit, workers: usize) -> Option<u32> {
         let (config, events) = (&self.project.config, &self.events);
         let issues = facts.plan.chosen().filter(|planned| facts.stage(planned) != Stage::Landed).count();
-        events.emit(None, What::RunStarted { target: facts.target.clone(), commit, issues, workers });
+        events.emit(None, EventKind::RunStarted { target: facts.target.clone(), commit, issues, workers });
         facts.plan.remarks.iter().for_each(|remark| events.notice(remark));
         if config.check().is_none() {
             events.warn(None, "verify = false, so work lands unchecked.");
@@ -224,7 +227,7 @@ impl Start {
             &config.agent,
             config.limits.run_tokens.filter(|_| self.lifetime == Lifetime::Backlog),
             move |alarm| match alarm {
-                Alarm::Paused(until) => events.emit(None, What::RateLimited { until }),
+                Alarm::Paused(until) => events.emit(None, EventKind::RateLimited { until }),
                 Alarm::Fatal(cause) => handle.tell(move |c| c.fail(anyhow!(cause))),
             },
         )

@@ -38,7 +38,7 @@ async fn once(cx: &Context, work: &Work, mut first: Option<Spare>) -> Result<Ran
     loop {
         let sandbox = first.take().unwrap_or_else(|| cx.verifiers.take()).await?;
         let attempt = async {
-            match cx.supply.furnish(sandbox, &Placement::new(work, "atoll/check"), &never).await? {
+            match cx.supply.provision(sandbox, &Placement::new(work, "atoll/check"), &never).await? {
                 (_, Some(failed)) => Ok(failed),
                 (mut sandbox, None) => sandbox.shell(command, config, &never).await,
             }

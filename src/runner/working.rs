@@ -8,26 +8,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Coordinator, Lifetime, free_lane,
-    session::{Brief, Session, Start},
+    session::{IterationSpec, Session, Start},
 };
 use crate::{
     core::{
         capacity,
         config::Mode,
-        event::What,
+        event::EventKind,
         issue::{Key, Number},
         progress,
-        record::{End, Park, Setback, Told, Turn, Work},
+        record::{End, IterationResult, Park, ReworkReason, TrackerState, Work},
         usage::Usage,
     },
-    git::{Squash, handover::Handover},
+    git::{Squash, issue_branch::IssueBranch},
 };
 
 /// Enough for several workers to finish at once. Each spare holds an agent's runtime in memory.
 const MOST_SPARES: usize = 16;
 
 /// A worker's slot, while an issue has it.
-pub struct Seat {
+pub struct WorkerSlot {
     pub stop: CancellationToken,
     lane: usize,
     taken: Instant,
@@ -88,21 +88,21 @@ impl Coordinator {
 
     fn start_session(&mut self, number: Number) -> Result<()> {
         let (key, title) = self.planned(number).map(|planned| (planned.key.clone(), planned.issue.title.clone()))?;
-        let told = self.is_tracked(&key).then_some(Told::Nothing);
+        let told = self.is_tracked(&key).then_some(TrackerState::Nothing);
         self.update(&key, |record| {
             record.reopen();
-            record.told = record.told.take().or(told);
+            record.tracker_state = record.tracker_state.take().or(told);
             (record.number, record.title) = (number, title.clone());
         })?;
         if let Some(park) = self.facts.record(number).exhausted(&self.cx.supply.config().limits) {
             return self.park(number, park);
         }
-        let (lane, stop) = (free_lane(self.sessions.values().map(|seat| seat.lane)), self.ending.child_token());
+        let (lane, stop) = (free_lane(self.sessions.values().map(|slot| slot.lane)), self.ending.child_token());
         self.sessions.insert(
             number,
-            Seat { stop: stop.clone(), lane, taken: Instant::now(), iteration_began: None, is_stale: false },
+            WorkerSlot { stop: stop.clone(), lane, taken: Instant::now(), iteration_began: None, is_stale: false },
         );
-        self.cx.events.emit(number, What::Started { title, lane });
+        self.cx.events.emit(number, EventKind::Started { title, lane });
         self.tell_tracker(&key);
         let session = Session { cx: self.cx.clone(), number, key: key.clone(), stop }.run(self.cx.workers.take());
         self.duty(session.map(Ok), move |c, ended| c.end_session(number, &key, ended));
@@ -110,8 +110,8 @@ impl Coordinator {
     }
 
     fn end_session(&mut self, number: Number, key: &Key, ended: Result<Option<String>>) -> Result<()> {
-        if let Some(seat) = self.sessions.remove(&number) {
-            self.cx.events.emit(number, What::Released { lane: seat.lane });
+        if let Some(slot) = self.sessions.remove(&number) {
+            self.cx.events.emit(number, EventKind::Released { lane: slot.lane });
         }
         self.restage(number);
         if let Some(cause) = ended? {
@@ -143,9 +143,9 @@ impl Coordinator {
     }
 
     /// None ends the session: the issue is claimed, blocked or out of allowance, or the run is.
-    pub(super) fn begin_iteration(&mut self, number: Number) -> Result<Option<Brief>> {
+    pub(super) fn begin_iteration(&mut self, number: Number) -> Result<Option<IterationSpec>> {
         let (record, limits) = (self.facts.record(number), &self.cx.supply.config().limits);
-        let is_stopped = self.sessions.get(&number).is_none_or(|seat| seat.stop.is_cancelled() || seat.is_stale);
+        let is_stopped = self.sessions.get(&number).is_none_or(|slot| slot.stop.is_cancelled() || slot.is_stale);
         if is_stopped || record.claimed || record.parked.is_some() || !self.schedule.is_ready(number) {
             return Ok(None);
         } else if let Some(park) = record.exhausted(limits) {
@@ -153,21 +153,21 @@ impl Coordinator {
         } else if !self.may_iterate() || self.sessions.len() > self.worker_limit() {
             return Ok(None);
         }
-        let brief = Brief {
+        let brief = IterationSpec {
             number: record.iterations + 1,
             prompt: self.prompter.render(&self.facts, number, &self.log, today())?,
-            own_entry: self.squash_of(number).entry.filter(|_| matches!(record.setback, Some(Setback::Red { .. }))),
+            own_entry: self.squash_of(number).entry.filter(|_| matches!(record.rework, Some(ReworkReason::Red { .. }))),
             tokens: record.tokens_left(limits).min(self.tokens_today()),
         };
         self.tally.iterations += 1;
-        if let Some(seat) = self.sessions.get_mut(&number) {
-            self.tally.time.starting += if seat.iteration_began.replace(Instant::now()).is_none() {
-                seat.taken.elapsed().as_secs_f64()
+        if let Some(slot) = self.sessions.get_mut(&number) {
+            self.tally.time.starting += if slot.iteration_began.replace(Instant::now()).is_none() {
+                slot.taken.elapsed().as_secs_f64()
             } else {
                 0.0
             };
         }
-        self.cx.events.emit(number, What::Iteration { number: brief.number });
+        self.cx.events.emit(number, EventKind::Iteration { number: brief.number });
         Ok(Some(brief))
     }
 
@@ -176,7 +176,7 @@ impl Coordinator {
         &mut self,
         number: Number,
         key: &Key,
-        turn: Turn,
+        turn: IterationResult,
         touched: &[String],
         advice: Option<String>,
     ) -> Result<()> {
@@ -187,19 +187,19 @@ impl Coordinator {
         self.tally.time.agents += self
             .sessions
             .get(&number)
-            .and_then(|seat| seat.iteration_began)
+            .and_then(|slot| slot.iteration_began)
             .map_or(0.0, |began| began.elapsed().as_secs_f64());
         self.tally.iterations -= u32::from(end == End::Interrupted);
         let saved = self.update(key, |record| {
             record.absorb(turn);
-            record.mishap = record.mishap.take().or(advice.clone());
+            record.last_error = record.last_error.take().or(advice.clone());
         });
         saved.inspect_err(|error| self.fail(anyhow!("{error:#}")))?;
         self.schedule.touches(number, &touched[..touched.len().min(100)]);
         let failure = if let End::Failed(cause) = &end { Some(cause.clone()) } else { None };
         self.cx.events.emit(
             number,
-            What::Checkpoint { commit, mishap: failure.as_ref().map(|cause| format!("the agent {cause}")) },
+            EventKind::Checkpoint { commit, error: failure.as_ref().map(|cause| format!("the agent {cause}")) },
         );
         advice.inspect(|advice| self.cx.events.warn(number, advice));
         if end != End::Interrupted
@@ -219,9 +219,9 @@ impl Coordinator {
             .update(key, |record| record.usage += usage)
             .and_then(|()| self.database.set_memo("day", &self.tally.day));
         self.or_fail(saved);
-        self.cx.events.emit(number, What::Usage { usage });
+        self.cx.events.emit(number, EventKind::Usage { usage });
         if self.tokens_today() == 0 {
-            self.sessions.values().for_each(|seat| seat.stop.cancel());
+            self.sessions.values().for_each(|slot| slot.stop.cancel());
             self.warn_once(format!("The budget for {} is spent. Work goes on tomorrow.", today()));
         }
     }
@@ -238,7 +238,7 @@ impl Coordinator {
         }
         // If the other has landed already, this sandbox lacks it all the same.
         self.update(&key, |record| record.behind = true)?;
-        self.sessions.entry(number).and_modify(|seat| seat.is_stale = true);
+        self.sessions.entry(number).and_modify(|slot| slot.is_stale = true);
         self.reschedule();
         Ok(())
     }
@@ -253,7 +253,7 @@ impl Coordinator {
         self.restage(number);
         let record = self.facts.record(number);
         if let (Some(park), Ok(planned)) = (&record.parked, self.planned(number)) {
-            self.cx.events.emit(number, What::Parked { reason: record.explain(park) });
+            self.cx.events.emit(number, EventKind::Parked { reason: record.explain(park) });
             let key = planned.key.clone();
             self.hand_over(&key);
             self.tell_tracker(&key);
@@ -273,7 +273,7 @@ impl Coordinator {
         async move {
             let Some((number, work)) = work else { return };
             if let Err(error) =
-                Handover::new(&cx.project().repository, &cx.supply.store, number, &key).offer(&work).await
+                IssueBranch::new(&cx.project().repository, &cx.supply.store, number, &key).offer(&work).await
             {
                 cx.events
                     .warn(number, format!("its latest work is kept, but is not on {}: {error:#}", number.branch()));

@@ -1,6 +1,12 @@
 //! Where sandboxes come from. The image, the checkout and `setup` are kept as a snapshot, and each issue
 //! and each check gets a fresh container from it. Only commits of the target ever enter a snapshot.
 
+pub mod checkout;
+pub mod exec;
+pub mod limits;
+pub mod pool;
+pub mod sandbox;
+
 use std::{
     collections::BTreeMap,
     io::{Seek, SeekFrom},
@@ -12,9 +18,8 @@ use anyhow::{Context, Result};
 use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Events, Project,
-    checkout::{self, Contents, Placement, SetupRun},
+use self::{
+    checkout::{Contents, Placement, SetupRun},
     sandbox::{Ran, Sandbox},
 };
 use crate::{
@@ -23,14 +28,16 @@ use crate::{
         config::Config,
         digest::fingerprint,
         excerpt,
-        mistake::{Mistake, mistake},
         record::Work,
         setup::{Edit, Inputs, Redo, Rules},
+        user_error::{UserError, user_error},
     },
+    events::Events,
     gateway::Network,
     git::{Store, Tags},
     link::{AgentSetup, Order, PORT, Report},
-    sandbox::{self, Backend, Image, Owner, Source, kit},
+    project::Project,
+    sandbox::{Backend, DOCKERFILE, Image, Source, bundle},
 };
 
 /// With no `setup`, a smaller checkout is quicker to send each time than to snapshot.
@@ -44,25 +51,25 @@ const GENERATIONS: u32 = 16;
 const START_TRIES: u32 = 6;
 const LONGEST_OUTAGE: Duration = Duration::from_mins(10);
 
-pub struct Supply {
+pub struct Provisioner {
     pub backend: Arc<dyn Backend>,
     pub project: Project,
     pub store: Store,
-    source: checkout::Source,
+    source: checkout::SharedRepository,
     /// None if there is no `setup`.
     rules: Option<Rules>,
     network: Arc<Network>,
     events: Events,
     base: Image,
     has_snapshots: bool,
-    state: Mutex<State>,
+    state: Mutex<Snapshot>,
     /// More starts at once than this only make each of them slower.
     starting: Semaphore,
     crowding_told: Once,
 }
 
 #[derive(Clone)]
-struct State {
+struct Snapshot {
     image: Image,
     contents: Contents,
     tip: Commit,
@@ -91,14 +98,6 @@ async fn target_names(project: &Project) -> Vec<String> {
     names
 }
 
-pub fn owner(project: &Project, purpose: &'static str) -> Owner {
-    let git_dir = &project.repository.git_dir;
-    let repo = git_dir.parent().filter(|_| git_dir.ends_with(".git")).unwrap_or(git_dir).display().to_string();
-    // Two servers on one daemon may each have a clone at the same path.
-    let made = git_dir.metadata().and_then(|folder| folder.created()).ok();
-    Owner { id: fingerprint([format!("{repo} {made:?}")]), repo, purpose }
-}
-
 /// Where the image comes from: a name, or the user's Dockerfile beside the files of HEAD. A build has the
 /// network, so it never sees another commit.
 pub async fn source(project: &Project) -> Result<Source> {
@@ -106,14 +105,14 @@ pub async fn source(project: &Project) -> Result<Source> {
         (Some(name), _) => return Ok(Source::Image(name.clone())),
         (None, Some(file)) => file,
         (None, None) => {
-            return Err(mistake(
+            return Err(user_error(
                 "no image is set",
                 "add image = \"…\" under [sandbox] in atoll.toml; any Linux image with sh and git will do",
             ));
         }
     };
     let dockerfile = std::fs::read(project.path(file))
-        .map_err(|error| mistake(format!("cannot read {file}: {error}"), "mend `dockerfile`"))?;
+        .map_err(|error| user_error(format!("cannot read {file}: {error}"), "fix `dockerfile`"))?;
     let mut tracked = tempfile::tempfile()?;
     project.repository.git(["archive", "HEAD"]).stdout(tracked.try_clone()?).run().await?;
     // Without the empty blocks that end an archive, so that the Dockerfile comes last and no tracked file replaces it.
@@ -125,11 +124,11 @@ pub async fn source(project: &Project) -> Result<Source> {
     tracked.set_len(end)?;
     tracked.seek(SeekFrom::End(0))?;
     let mut context = tar::Builder::new(tracked);
-    kit::add(&mut context, sandbox::DOCKERFILE.as_ref(), dockerfile.len() as u64, &dockerfile[..])?;
+    bundle::add(&mut context, DOCKERFILE.as_ref(), dockerfile.len() as u64, &dockerfile[..])?;
     Ok(Source::Context(context.into_inner()?))
 }
 
-impl Supply {
+impl Provisioner {
     /// Finds a snapshot that suits `tip`, or makes one.
     pub async fn new(
         project: &Project,
@@ -139,7 +138,7 @@ impl Supply {
         tip: Commit,
         events: &Events,
     ) -> Result<Arc<Self>> {
-        let state = State {
+        let state = Snapshot {
             image: base.clone(),
             contents: Contents::default(),
             tip,
@@ -150,8 +149,8 @@ impl Supply {
         let (tags, target_names, excludes) =
             tokio::join!(Tags::behind(repository, tip), target_names(project), repository.excludes());
         let tags = Arc::new(tags?);
-        let supply = Self {
-            source: checkout::Source {
+        let provisioner = Self {
+            source: checkout::SharedRepository {
                 repository: repository.clone(),
                 store: store.clone(),
                 tags,
@@ -161,7 +160,7 @@ impl Supply {
             rules: Rules::new(&project.config, &project.progress_file),
             starting: Semaphore::new(backend.machine().cpus + 1),
             crowding_told: Once::new(),
-            has_snapshots: backend.can_freeze(&base).await?,
+            has_snapshots: backend.can_snapshot(&base).await?,
             network: Arc::new(Network::new(&project.config)?),
             project: project.clone(),
             store: store.clone(),
@@ -172,34 +171,34 @@ impl Supply {
         };
         let is_large = async || {
             let files = store.with(move |objects| objects.changes(None, tip)).await?.len();
-            anyhow::Ok(files + supply.source.tags.depth / COMMITS_PER_FILE >= WORTH_A_SNAPSHOT)
+            anyhow::Ok(files + provisioner.source.tags.depth / COMMITS_PER_FILE >= WORTH_A_SNAPSHOT)
         };
-        if supply.has_snapshots && (supply.config().setup.is_some() || is_large().await?) {
-            for (image, note) in supply.backend.snapshots(&supply.key()).await? {
+        if provisioner.has_snapshots && (provisioner.config().setup.is_some() || is_large().await?) {
+            for (image, note) in provisioner.backend.snapshots(&provisioner.key()).await? {
                 let Ok(contents) = serde_json::from_str::<Contents>(&note) else { continue };
                 // One made on another branch, or on a commit that was taken back, is not to be trusted.
                 if let Some(head) = contents.head()
                     && project.repository.is_ancestor(head, tip).await
                 {
-                    let mut state = supply.state();
+                    let mut state = provisioner.state();
                     (state.image, state.contents) = (image, contents);
                     break;
                 }
             }
-            let contents = supply.state().contents.clone();
-            if contents.head().is_none() || supply.redo(&contents, tip).await? != Redo::Nothing {
+            let contents = provisioner.state().contents.clone();
+            if contents.head().is_none() || provisioner.redo(&contents, tip).await? != Redo::Nothing {
                 events.notice("Making a snapshot of the checkout and its setup. Later runs start from it.");
-                supply.snapshot(tip).await?;
+                provisioner.snapshot(tip).await?;
             }
         }
-        Ok(Arc::new(supply))
+        Ok(Arc::new(provisioner))
     }
 
     pub fn config(&self) -> &Config {
         &self.project.config
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, Snapshot> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -235,17 +234,17 @@ impl Supply {
     /// Returns whether it ran `setup` on the base image.
     async fn snapshot(&self, tip: Commit) -> Result<bool> {
         let began = Instant::now();
-        let State { mut image, mut contents, .. } = self.state().clone();
+        let Snapshot { mut image, mut contents, .. } = self.state().clone();
         // Old dependencies must not linger, so a change to them starts from nothing.
         if contents.generation >= GENERATIONS || self.redo(&contents, tip).await? != Redo::Nothing {
             (image, contents) = (self.base.clone(), Contents::default());
         }
         let is_from_nothing = self.rules.is_some() && contents.setup.is_none();
         let mut sandbox = self.start(&image, contents, false).await?;
-        self.lay_base(&mut sandbox, tip).await?;
-        sandbox.order(Order::Settle, None).await?;
+        self.init_base(&mut sandbox, tip).await?;
+        sandbox.order(Order::AgeFiles, None).await?;
         sandbox.contents.generation += 1;
-        let image = sandbox.container.freeze(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
+        let image = sandbox.container.snapshot(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
         let mut state = self.state();
         // Building again may take a tenth of the time.
         let rest = sandbox.contents.setup.as_ref().map(|_| (began.elapsed() * 10).max(Duration::from_mins(1)));
@@ -254,12 +253,12 @@ impl Supply {
         Ok(is_from_nothing)
     }
 
-    async fn lay_base(&self, sandbox: &mut Sandbox, tip: Commit) -> Result<()> {
+    async fn init_base(&self, sandbox: &mut Sandbox, tip: Commit) -> Result<()> {
         self.check_out(sandbox, &Placement::new(&Work::at(tip), "atoll/base")).await?;
         match self.set_up(sandbox, tip, &CancellationToken::new()).await?.0 {
             Ran { failure: Some(failure), output, .. } => {
-                let hint = "mend `setup`, `image` or `allow_hosts` in atoll.toml";
-                Err(mistake(format!("`setup` {failure}:\n{}", excerpt::of(&output, 4000)), hint))
+                let hint = "fix `setup`, `image` or `allow_hosts` in atoll.toml";
+                Err(user_error(format!("`setup` {failure}:\n{}", excerpt::of(&output, 4000)), hint))
             }
             _ => Ok(()),
         }
@@ -309,7 +308,7 @@ impl Supply {
         loop {
             let attempt = async {
                 let turn = self.starting.acquire().await?;
-                let State { image, contents, tip, .. } = self.state().clone();
+                let Snapshot { image, contents, tip, .. } = self.state().clone();
                 let mut sandbox = match origin {
                     Origin::Tip => self.start(&image, contents, true).await?,
                     Origin::Nothing => self.start(&self.base, Contents::default(), true).await?,
@@ -317,7 +316,7 @@ impl Supply {
                 drop(turn);
                 sandbox.agent = agent.cloned();
                 if origin == Origin::Tip && sandbox.contents.head().is_none() {
-                    self.lay_base(&mut sandbox, tip).await?;
+                    self.init_base(&mut sandbox, tip).await?;
                 }
                 if let Some(agent) = agent {
                     sandbox.order(Order::StartAgent(agent.clone()), None).await.context("the agent")?;
@@ -335,7 +334,7 @@ impl Supply {
                 self.events.warn(None, "The connection to the container engine is lost. Waiting for it.");
             }
             if tries == START_TRIES
-                || error.is::<Mistake>() && tries > 1
+                || error.is::<UserError>() && tries > 1
                 || down_since.is_some_and(|since| since.elapsed() > LONGEST_OUTAGE)
             {
                 return Err(error.context("cannot start a sandbox"));
@@ -352,7 +351,7 @@ impl Supply {
 
     /// Makes a sandbox hold what a build from nothing would give for the work, and runs `prepare`. That may take
     /// another sandbox than the one given. Also returns what failed.
-    pub async fn furnish(
+    pub async fn provision(
         &self,
         sandbox: Sandbox,
         placement: &Placement,
@@ -436,7 +435,7 @@ impl Supply {
     async fn set_up(&self, sandbox: &mut Sandbox, commit: Commit, stop: &CancellationToken) -> Result<(Ran, Inputs)> {
         let Some(command) = &self.config().setup else { return Ok(Default::default()) };
         if sandbox.contents.setup.is_none() {
-            sandbox.order(Order::Settle, None).await?;
+            sandbox.order(Order::AgeFiles, None).await?;
         }
         sandbox.order(Order::BeforeSetup, None).await?;
         let ran = sandbox.shell(command, self.config(), stop).await?;

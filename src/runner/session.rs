@@ -8,26 +8,27 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Context,
     checkout::{self, Placement},
+    limits::{self, Watch},
     pool::Spare,
     sandbox::Sandbox,
     tools,
-    watch::{self, Breach, Watch},
 };
 use crate::{
     core::{
         checkpoint::{PACK_LIMIT, SAVED_LIMIT, Saved},
         commit::Commit,
         config::AgentKind,
-        event::What,
+        event::EventKind,
         issue::{Key, Number},
+        limit::LimitExceeded,
         progress::Notes,
         prompt::CHECK_OUTPUT_FILE,
-        record::{End, Turn, Work},
+        record::{End, IterationResult, Work},
         signal::{self, Signal},
         text,
     },
     gateway::{self, model::Account},
-    git::{Objects, Squash, handover::Handover},
+    git::{Objects, Squash, issue_branch::IssueBranch},
     link::{Checkpoint, CheckpointOrder, Iteration, Order, Report},
     store::check_outputs,
 };
@@ -53,7 +54,7 @@ pub struct Start {
 }
 
 /// Leave to run one iteration.
-pub struct Brief {
+pub struct IterationSpec {
     pub number: u32,
     pub prompt: String,
     pub own_entry: Option<String>,
@@ -81,14 +82,14 @@ impl Session {
         let Self { cx, number, stop, .. } = self;
         let number = *number;
         let mut placement = self.starting_point().await?;
-        let (mut sandbox, failure) = cx.supply.furnish(sandbox, &placement, stop).await?;
+        let (mut sandbox, failure) = cx.supply.provision(sandbox, &placement, stop).await?;
         if let Some(output) = check_outputs::open(&cx.project().repository.state_dir(), &self.key) {
             sandbox.order(Order::WriteFile { path: CHECK_OUTPUT_FILE.into() }, Some(output)).await?;
         }
         if let Some(ran) = failure.filter(|_| !stop.is_cancelled()) {
-            let mishap = format!("This sandbox {}: {}", ran.failure.unwrap_or_default(), text::tail(&ran.output, 400));
-            cx.events.warn(number, mishap.clone());
-            self.update(move |record| record.mishap = Some(mishap)).await?;
+            let error = format!("This sandbox {}: {}", ran.failure.unwrap_or_default(), text::tail(&ran.output, 400));
+            cx.events.warn(number, error.clone());
+            self.update(move |record| record.last_error = Some(error)).await?;
         }
         loop {
             if let Some(gateway) = &cx.gateway {
@@ -109,13 +110,13 @@ impl Session {
     }
 
     /// An iteration that left no checkpoint.
-    fn lost(&self, before: &Placement, error: &anyhow::Error) -> Turn {
-        let end = match error.downcast_ref::<Breach>() {
-            _ if watch::is_machinery(error) || self.stop.is_cancelled() => End::Interrupted,
-            Some(breach) => End::Failed(format!("{breach}, and its edits were lost")),
+    fn lost(&self, before: &Placement, error: &anyhow::Error) -> IterationResult {
+        let end = match error.downcast_ref::<LimitExceeded>() {
+            _ if limits::is_machinery(error) || self.stop.is_cancelled() => End::Interrupted,
+            Some(exceeded) => End::Failed(format!("{exceeded}, and its edits were lost")),
             None => End::Failed(format!("left work that was refused and undone: {error:#}")),
         };
-        Turn {
+        IterationResult {
             work: before.work.clone(),
             changed: false,
             saved: before.saved.clone(),
@@ -130,8 +131,8 @@ impl Session {
     async fn starting_point(&self) -> Result<Placement> {
         let (number, store) = (self.number, &self.cx.supply.store);
         let Start { mut squash, tip, mut behind, saved } = self.cx.coordinator.ask(move |c| c.start_of(number)).await?;
-        let handover = Handover::new(&self.cx.project().repository, store, number, &self.key);
-        let by_hand = if squash.work.head == tip { None } else { handover.take_back(&squash, tip).await? };
+        let issue_branch = IssueBranch::new(&self.cx.project().repository, store, number, &self.key);
+        let by_hand = if squash.work.head == tip { None } else { issue_branch.take_back(&squash, tip).await? };
         if let Some((work, _)) = &by_hand {
             squash.work = work.clone();
         }
@@ -149,12 +150,17 @@ impl Session {
             .await?;
         }
         if let Some((_, theirs)) = by_hand {
-            handover.mark(theirs).await?;
+            issue_branch.mark(theirs).await?;
         }
         Ok(Placement { saved, ..Placement::new(&work, &number.branch()) })
     }
 
-    async fn iterate(&self, sandbox: &mut Sandbox, before: &Placement, brief: Brief) -> Result<(Turn, Vec<String>)> {
+    async fn iterate(
+        &self,
+        sandbox: &mut Sandbox,
+        before: &Placement,
+        brief: IterationSpec,
+    ) -> Result<(IterationResult, Vec<String>)> {
         let Self { cx, number, .. } = self;
         let (config, number, cut_short) = (cx.supply.config(), *number, self.stop.child_token());
         let (coordinator, key) = (cx.coordinator.clone(), self.key.clone());
@@ -171,34 +177,34 @@ impl Session {
             traffic: Some(&account.traffic),
             ..Watch::new(config, config.limits.iteration_timeout, &cut_short)
         };
-        let Brief { prompt, own_entry, .. } = brief;
+        let IterationSpec { prompt, own_entry, .. } = brief;
         let progress_file = cx.project().progress_file.clone();
         let order = Order::Iterate(Iteration { issue: number, number: brief.number, prompt, progress_file, own_entry });
         let show = |report| {
             if let Report::Agent { stream, text } = report {
-                cx.events.emit(number, What::Agent { stream, text });
+                cx.events.emit(number, EventKind::Agent { stream, text });
             }
             async {}
         };
-        let (iterated, breach) = match sandbox.attend(order, tokio::io::empty(), &watch, show).await? {
-            (Report::Iterated(iterated), breach) => (iterated, breach),
-            (other, breach) => return Err(breach.map_or_else(|| other.unexpected(), Into::into)),
+        let (iterated, exceeded) = match sandbox.attend(order, tokio::io::empty(), &watch, show).await? {
+            (Report::Iterated(iterated), exceeded) => (iterated, exceeded),
+            (other, exceeded) => return Err(exceeded.map_or_else(|| other.unexpected(), Into::into)),
         };
         let claimed = iterated.said.as_deref().is_ok_and(|said| signal::read(said) == Some(Signal::Complete));
-        let kept = self.checkpoint(sandbox, before, claimed).await.map_err(|error| match breach {
-            Some(breach) if !watch::is_machinery(&error) => breach.into(),
+        let kept = self.checkpoint(sandbox, before, claimed).await.map_err(|error| match exceeded {
+            Some(exceeded) if !limits::is_machinery(&error) => exceeded.into(),
             _ => error,
         })?;
-        let end = match (iterated.said, breach) {
-            (Ok(said), None | Some(Breach::Stopped)) => End::Said(said),
+        let end = match (iterated.said, exceeded) {
+            (Ok(said), None | Some(LimitExceeded::Stopped)) => End::Said(said),
             _ if cut_short.is_cancelled() => End::Interrupted,
-            (_, Some(breach)) => End::Failed(breach.to_string()),
+            (_, Some(exceeded)) => End::Failed(exceeded.to_string()),
             (Err(cause), None) => {
-                End::Failed(watch::describe(iterated.strain, config).unwrap_or(text::head(&cause, 1000).into()))
+                End::Failed(limits::describe(iterated.limit_hits, config).unwrap_or(text::head(&cause, 1000).into()))
             }
         };
         let Kept { work, changed, touched, saved, remarks, has_loose_work, .. } = kept;
-        Ok((Turn { work, changed, saved, remarks, has_loose_work, notes: iterated.notes, end }, touched))
+        Ok((IterationResult { work, changed, saved, remarks, has_loose_work, notes: iterated.notes, end }, touched))
     }
 
     /// Has the sandbox commit what the agent left, then checks and stores what it sends.

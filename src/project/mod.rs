@@ -1,24 +1,31 @@
 //! The user's side of a run: their repository, and the files in their checkout that decide what happens.
 
+mod commands;
+mod protection;
+pub mod target;
+pub mod tracker;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::target::{self, Sighting};
+use self::target::Sighting;
 use crate::{
     core::{
         backlog,
         config::{self, AgentKind, Config, Mode, Size},
+        digest::fingerprint,
         issue::{Issue, Number},
-        mistake::mistake,
         plan::Plan,
         progress,
         prompt::Prompter,
         status::{Facts, Live},
         text,
+        user_error::user_error,
     },
     git::{Repository, history::Reading},
+    sandbox::Owner,
     store::{self, Database},
 };
 
@@ -55,12 +62,12 @@ fn read(path: &Path, limit: Size) -> Result<Option<String>> {
     let Ok(file) = path.metadata() else { return Ok(None) };
     let name = path.display();
     if !file.is_file() {
-        return Err(mistake(format!("{name} is not a plain file"), "is it the right one?"));
+        return Err(user_error(format!("{name} is not a plain file"), "is it the right one?"));
     } else if file.len() > limit.0 {
-        return Err(mistake(format!("{name} is larger than {limit}"), "is it the right file?"));
+        return Err(user_error(format!("{name} is larger than {limit}"), "is it the right file?"));
     }
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
-    text::decode(&bytes).map(Some).map_err(|error| mistake(format!("cannot read {name}"), error))
+    text::decode(&bytes).map(Some).map_err(|error| user_error(format!("cannot read {name}"), error))
 }
 
 impl Project {
@@ -68,7 +75,7 @@ impl Project {
         let repository = Repository::discover(folder).await?;
         let toml = read(&repository.root.join(config::FILE), SETTINGS_LIMIT)?.unwrap_or_default();
         let config = Config::parse(&toml).map_err(|error| {
-            mistake(format!("{}: {error}", config::FILE), "the Configuration page of Atoll's manual has every key")
+            user_error(format!("{}: {error}", config::FILE), "the Configuration page of Atoll's manual has every key")
         })?;
         Ok(Self::new(repository, config))
     }
@@ -96,6 +103,15 @@ impl Project {
         Ok(self)
     }
 
+    /// Whose containers and snapshots these are. `purpose` is "run" or "exec".
+    pub fn owner(&self, purpose: &'static str) -> Owner {
+        let git_dir = &self.repository.git_dir;
+        let repo = git_dir.parent().filter(|_| git_dir.ends_with(".git")).unwrap_or(git_dir).display().to_string();
+        // Two servers on one daemon may each have a clone at the same path.
+        let made = git_dir.metadata().and_then(|folder| folder.created()).ok();
+        Owner { id: fingerprint([format!("{repo} {made:?}")]), repo, purpose }
+    }
+
     pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
         self.repository.root.join(file)
     }
@@ -110,15 +126,15 @@ impl Project {
     pub fn check_settings(&self) -> Result<()> {
         let Config { verify, agent, .. } = &self.config;
         if verify.is_none() && !self.path(config::FILE).exists() {
-            Err(mistake(
+            Err(user_error(
                 "there is no atoll.toml in this repository",
                 "run `atoll init`, or see Atoll work with `atoll demo`",
             ))
         } else if verify.is_none() {
             let hint = "set the command that runs your tests, as in verify = \"cargo test\", or verify = false to land work unchecked";
-            Err(mistake("atoll.toml has no `verify`", hint))
+            Err(user_error("atoll.toml has no `verify`", hint))
         } else if agent.kind == AgentKind::Command && agent.command.is_empty() {
-            Err(mistake(
+            Err(user_error(
                 "the agent is \"command\", but no command is set",
                 "add command = [\"sh\", \"agent.sh\"] under [agent]",
             ))
@@ -130,19 +146,21 @@ impl Project {
     pub async fn target(&self) -> Result<String> {
         self.repository.head().await?;
         let Some(name) = &self.scope.target else {
-            let detached = || mistake("no branch is checked out", "switch to one, or name one with --target");
+            let detached = || user_error("no branch is checked out", "switch to one, or name one with --target");
             return self.repository.current_branch().await.ok_or_else(detached);
         };
         let is_valid = git2::Branch::name_is_valid(name).unwrap_or(false);
-        is_valid.then(|| name.clone()).ok_or_else(|| mistake(format!("{name:?} cannot name a branch"), "mend --target"))
+        is_valid
+            .then(|| name.clone())
+            .ok_or_else(|| user_error(format!("{name:?} cannot name a branch"), "fix --target"))
     }
 
     pub fn backlog(&self) -> Result<Vec<Issue>> {
         let name = self.scope.issues_file.display();
         let hint = "run `atoll --refresh-issues`, or write it as [{\"number\": 1, \"title\": \"…\", \"body\": \"…\"}]";
         let json = read(&self.path(&self.scope.issues_file), BACKLOG_LIMIT)?;
-        let json = json.ok_or_else(|| mistake(format!("there is no {name}"), hint))?;
-        backlog::parse(&json).map_err(|error| mistake(format!("{name}: {error}"), hint))
+        let json = json.ok_or_else(|| user_error(format!("there is no {name}"), hint))?;
+        backlog::parse(&json).map_err(|error| user_error(format!("{name}: {error}"), hint))
     }
 
     pub fn plan(&self, backlog: Vec<Issue>) -> Plan {
@@ -159,13 +177,16 @@ impl Project {
     }
 
     pub fn no_such_issue(&self, number: Number) -> anyhow::Error {
-        mistake(format!("{number} is not an open issue in {}", self.scope.issues_file.display()), "see `atoll status`")
+        user_error(
+            format!("{number} is not an open issue in {}", self.scope.issues_file.display()),
+            "see `atoll status`",
+        )
     }
 
     pub fn prompter(&self) -> Result<Prompter> {
         let instructions = read(&self.path(&self.prompt_file), SETTINGS_LIMIT)?;
         let missing =
-            || mistake(format!("there is no {}", self.prompt_file.display()), "run `atoll init`, or write it");
+            || user_error(format!("there is no {}", self.prompt_file.display()), "run `atoll init`, or write it");
         Prompter::new(instructions.ok_or_else(missing)?, self.config.check(), &self.progress_file)
     }
 

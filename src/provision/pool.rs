@@ -7,19 +7,20 @@ use std::{
 
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Handle, sandbox::Sandbox, supply::Supply};
+use super::{Provisioner, sandbox::Sandbox};
 use crate::link::AgentSetup;
 
 /// A sandbox that is ready, or on its way.
 pub type Spare = BoxFuture<'static, Result<Sandbox>>;
 
 pub struct Pool {
-    supply: Arc<Supply>,
+    provisioner: Arc<Provisioner>,
     agent: Option<AgentSetup>,
-    coordinator: Handle,
+    /// Notified when the number of sandboxes that are ready has grown.
+    changed: Arc<Notify>,
     stock: Arc<Mutex<Stock>>,
     _making_room: AbortOnDropHandle<()>,
 }
@@ -56,27 +57,27 @@ impl Stock {
 }
 
 impl Pool {
-    pub fn new(supply: Arc<Supply>, agent: Option<AgentSetup>, coordinator: Handle) -> Self {
+    pub fn new(provisioner: Arc<Provisioner>, agent: Option<AgentSetup>, changed: Arc<Notify>) -> Self {
         let stock = Arc::default();
-        let making_room = tokio::spawn(make_room(supply.clone(), Arc::downgrade(&stock), coordinator.clone()));
-        Self { supply, agent, coordinator, stock, _making_room: AbortOnDropHandle::new(making_room) }
+        let making_room = tokio::spawn(make_room(provisioner.clone(), Arc::downgrade(&stock), changed.clone()));
+        Self { provisioner, agent, changed, stock, _making_room: AbortOnDropHandle::new(making_room) }
     }
 
     /// Starts sandboxes until there is one for each taker, and `spares` more.
     fn fill(&self, stock: &mut Stock, spares: usize) {
         stock.hand_out();
         while stock.ready.len() + stock.starting.len() < stock.takers.len() + spares {
-            let (supply, agent, coordinator) = (self.supply.clone(), self.agent.clone(), self.coordinator.clone());
+            let (provisioner, agent, changed) = (self.provisioner.clone(), self.agent.clone(), self.changed.clone());
             let shared = Arc::downgrade(&self.stock);
             stock.starting.push(AbortOnDropHandle::new(tokio::spawn(async move {
-                let sandbox = supply.fresh(agent.as_ref()).await;
+                let sandbox = provisioner.fresh(agent.as_ref()).await;
                 let Some(stock) = shared.upgrade() else { return };
                 let mut stock = lock(&stock);
                 if let Some(place) = stock.starting.iter().position(|task| task.as_ref().id() == tokio::task::id()) {
                     stock.starting.remove(place).detach();
                     stock.ready.push_back(sandbox);
                     stock.hand_out();
-                    coordinator.tell(|_| {});
+                    changed.notify_one();
                 }
             })));
         }
@@ -110,12 +111,12 @@ impl Pool {
 }
 
 /// Idle spares give their places up, or they could fill a quota and leave no room for a check.
-async fn make_room(supply: Arc<Supply>, stock: Weak<Mutex<Stock>>, coordinator: Handle) {
+async fn make_room(provisioner: Arc<Provisioner>, stock: Weak<Mutex<Stock>>, changed: Arc<Notify>) {
     loop {
-        supply.backend.crowded().await;
+        provisioner.backend.crowded().await;
         let Some(stock) = stock.upgrade() else { return };
         let mut stock = lock(&stock);
         stock.given_up += stock.drop_spares();
-        coordinator.tell(|_| {});
+        changed.notify_one();
     }
 }

@@ -11,23 +11,24 @@ use super::{
     check::{self, Checked},
     free_lane, reporting,
     sandbox::Ran,
-    target::{Errand, Sighting},
+    target::Errand,
     working::today,
 };
 use crate::{
     core::{
         commit::Commit,
         config::Mode,
-        event::{Verdict, What},
+        event::{EventKind, Verdict},
         excerpt,
         issue::{Key, Number},
         progress,
         queue::{Action, Id},
-        record::{Landed, Setback, Work},
+        record::{Landed, ReworkReason, Work},
         status::{Landing, holding_branch},
         text,
     },
-    git::handover::Handover,
+    git::issue_branch::IssueBranch,
+    project::target::Sighting,
     store::check_outputs,
 };
 
@@ -55,7 +56,7 @@ impl Coordinator {
         while let Some(number) = self.schedule.next_to_queue() {
             self.queued.insert(number, (Instant::now(), None));
             self.queue.submit(number);
-            self.cx.events.emit(number, What::Submitted);
+            self.cx.events.emit(number, EventKind::Submitted);
         }
         let (config, machine) = (self.cx.supply.config(), self.cx.supply.backend.machine());
         let fitting = machine.verifiers(self.worker_limit(), config.sandbox.memory.0, self.tally.cpus_per_check());
@@ -104,8 +105,8 @@ impl Coordinator {
 
     fn submission(&self, number: Number) -> Result<Submission> {
         let record = self.facts.record(number);
-        let objected_to = match &record.setback {
-            Some(Setback::Objections { fingerprint, .. }) => Some(fingerprint.clone()),
+        let objected_to = match &record.rework {
+            Some(ReworkReason::Objections { fingerprint, .. }) => Some(fingerprint.clone()),
             _ => None,
         };
         Ok(Submission {
@@ -128,7 +129,7 @@ impl Coordinator {
         for (number, fault) in candidate.faults {
             self.dequeue(number);
             match fault {
-                Fault::Return(setback) => self.send_back(number, setback)?,
+                Fault::Return(rework) => self.send_back(number, rework)?,
                 Fault::Park(park) => self.park(number, park)?,
             }
         }
@@ -141,9 +142,9 @@ impl Coordinator {
         commit
     }
 
-    pub(super) fn send_back(&mut self, number: Number, setback: Setback) -> Result<()> {
-        self.cx.events.emit(number, What::Returned { reason: setback.to_string() });
-        self.update(&self.planned(number)?.key.clone(), |record| record.send_back(setback))?;
+    pub(super) fn send_back(&mut self, number: Number, rework: ReworkReason) -> Result<()> {
+        self.cx.events.emit(number, EventKind::Returned { reason: rework.to_string() });
+        self.update(&self.planned(number)?.key.clone(), |record| record.send_back(rework))?;
         self.restage(number);
         Ok(())
     }
@@ -152,7 +153,7 @@ impl Coordinator {
         // A red target ends the run, and a suite that has flaked once will do so again.
         let second_chance = issues.is_empty() || !self.tally.flaky.is_empty();
         let lane = free_lane(self.checks.values().filter(|check| check.is_running()).map(|check| check.lane));
-        self.cx.events.emit(None, What::CheckStarted { commit: work.head, issues: issues.clone(), lane });
+        self.cx.events.emit(None, EventKind::CheckStarted { commit: work.head, issues: issues.clone(), lane });
         let check = check::check(self.cx.clone(), work.clone(), second_chance);
         let task = self.chores.spawn(reporting(check, move |c, checked| {
             c.checked(id, checked);
@@ -178,9 +179,10 @@ impl Coordinator {
     fn end_check(&mut self, Check { issues, work, lane, began, .. }: &Check, verdict: Verdict) {
         let seconds = began.elapsed().as_secs_f64();
         self.tally.time.checks += seconds;
-        self.cx
-            .events
-            .emit(None, What::CheckEnded { commit: work.head, issues: issues.clone(), lane: *lane, verdict, seconds });
+        self.cx.events.emit(
+            None,
+            EventKind::CheckEnded { commit: work.head, issues: issues.clone(), lane: *lane, verdict, seconds },
+        );
     }
 
     fn cancel_check(&mut self, id: Id) {
@@ -200,7 +202,7 @@ impl Coordinator {
         self.dequeue(number);
         self.send_back(
             number,
-            Setback::Red { ending: ran.failure.clone().unwrap_or_default(), output: ran.output.clone() },
+            ReworkReason::Red { ending: ran.failure.clone().unwrap_or_default(), output: ran.output.clone() },
         )?;
         // The repair does not wait for this. It only finds out whether the suite is flaky.
         if self.tally.wants_second_opinion() {
@@ -240,7 +242,7 @@ impl Coordinator {
         } else if self.lifetime == Lifetime::Forever {
             self.cx.events.warn(None, format!("{what}\nNothing starts until the branch moves."));
         } else {
-            self.fail(anyhow!("{what}\nhint: mend it, or have an agent do so with `atoll --issue N`. `atoll exec` runs a command as the check does"));
+            self.fail(anyhow!("{what}\nhint: fix it, or have an agent do so with `atoll --issue N`. `atoll exec` runs a command as the check does"));
         }
     }
 
@@ -261,7 +263,7 @@ impl Coordinator {
             self.log += &format!("\n{}", progress::entry(&self.facts.record(number).notes, number, today()));
             self.restage(number);
             self.tally.landed.push(number);
-            self.cx.events.emit(number, What::Landed { commit });
+            self.cx.events.emit(number, EventKind::Landed { commit });
         }
         let recorded = self.record_landings();
         self.or_fail(recorded);
@@ -345,7 +347,7 @@ impl Coordinator {
         self.tell_tracker(key);
         let (cx, key) = (self.cx.clone(), key.clone());
         let tidy = async move {
-            Handover::new(&cx.project().repository, &cx.supply.store, record.number, &key).retire().await?;
+            IssueBranch::new(&cx.project().repository, &cx.supply.store, record.number, &key).retire().await?;
             check_outputs::remove(&cx.project().repository.state_dir(), &key)?;
             let release = move |objects: &crate::git::Objects| {
                 objects.keep(&key, None)?;

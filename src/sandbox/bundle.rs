@@ -10,12 +10,12 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    core::{digest, mistake::mistake},
-    link::KIT,
+    core::{digest, user_error::user_error},
+    link::BUNDLE,
 };
 
-pub struct Kit {
-    /// Each file's place under [`KIT`], and where it is on the host.
+pub struct WorkerBundle {
+    /// Each file's place under [`BUNDLE`], and where it is on the host.
     files: Vec<(PathBuf, PathBuf)>,
     /// The command that starts the worker's program.
     pub start: Vec<String>,
@@ -46,7 +46,7 @@ fn worker(arch: &str) -> Result<PathBuf> {
         "build it with images/worker.Dockerfile, or take it from a release, and put it at {}",
         beside.display()
     );
-    beside.exists().then_some(beside).ok_or_else(|| mistake(format!("there is no worker for Linux on {arch}"), hint))
+    beside.exists().then_some(beside).ok_or_else(|| user_error(format!("there is no worker for Linux on {arch}"), hint))
 }
 
 /// What the host trusts, the user's own authority included, as PEM.
@@ -58,20 +58,20 @@ pub fn certificates() -> String {
     blocks.concat()
 }
 
-impl Kit {
+impl WorkerBundle {
     /// `arch` is the image's, as Rust names it.
     pub fn gather(arch: &str, runtime: Option<&super::runtime::Runtime>) -> Result<Self> {
         let worker = worker(arch)?;
-        let mut start = vec![format!("{KIT}/atoll")];
+        let mut start = vec![format!("{BUNDLE}/atoll")];
         // With its own loader and libraries, the worker starts whatever the image's C library is.
         let mut files = Vec::new();
         for library in libraries(&worker) {
             let place = Path::new("lib").join(library.file_name().context("a library has no name")?);
             start = [
-                &format!("{KIT}/{}", place.display()),
+                &format!("{BUNDLE}/{}", place.display()),
                 "--library-path",
-                &format!("{KIT}/lib"),
-                &format!("{KIT}/atoll"),
+                &format!("{BUNDLE}/lib"),
+                &format!("{BUNDLE}/atoll"),
             ]
             .map(String::from)
             .into();
@@ -105,13 +105,13 @@ impl Kit {
     /// A tar archive to unpack at the root.
     pub fn archive(&self) -> Result<File> {
         let mut archive = tar::Builder::new(tempfile::tempfile()?);
-        let home = Path::new(KIT.trim_start_matches('/'));
+        let home = Path::new(BUNDLE.trim_start_matches('/'));
         for (place, file) in &self.files {
             let file = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
             add(&mut archive, &home.join(place), file.metadata()?.len(), file)?;
         }
         let start = format!("exec {} \"$@\"\n", self.start.join(" "));
-        let apt = format!("Acquire::https::CAInfo \"{KIT}/ca.pem\";\n");
+        let apt = format!("Acquire::https::CAInfo \"{BUNDLE}/ca.pem\";\n");
         for (name, text) in [("start", &start), ("apt.conf", &apt), ("ca.pem", &self.certificates)] {
             add(&mut archive, &home.join(name), text.len() as u64, text.as_bytes())?;
         }

@@ -6,13 +6,15 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use humantime::format_duration;
 use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    core::config::{Config, Size},
-    link::{Receiver, Report, Strain},
+    core::{
+        config::{Config, Size},
+        limit::LimitExceeded,
+    },
+    link::{LimitHits, Receiver, Report},
     sandbox::Container,
 };
 
@@ -38,37 +40,11 @@ pub struct Watch<'a> {
     pub traffic: Option<&'a AtomicU64>,
 }
 
-/// Why something was cut short. It reads after "the agent" or "the check".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Breach {
-    Timeout(Duration),
-    Silence(Duration),
-    Flood(Size),
-    Disk(Size),
-    Memory(Size),
-    Stopped,
-}
-
-impl std::fmt::Display for Breach {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match *self {
-            Self::Timeout(limit) => write!(f, "ran out of time after {}", format_duration(limit)),
-            Self::Silence(limit) => write!(f, "was silent for {}", format_duration(limit)),
-            Self::Flood(limit) => write!(f, "wrote more than {limit} of output"),
-            Self::Disk(limit) => write!(f, "used more than {limit} of disk"),
-            Self::Memory(limit) => write!(f, "ran out of memory (the limit is {limit})"),
-            Self::Stopped => write!(f, "was stopped"),
-        }
-    }
-}
-
-impl std::error::Error for Breach {}
-
 /// Words for the kernel's limits that were hit, to follow "the agent" or "the check".
-pub fn describe(strain: Strain, config: &Config) -> Option<String> {
-    let memory = strain.memory.then(|| format!("ran out of memory (the limit is {})", config.sandbox.memory));
+pub fn describe(limit_hits: LimitHits, config: &Config) -> Option<String> {
+    let memory = limit_hits.memory.then(|| format!("ran out of memory (the limit is {})", config.sandbox.memory));
     memory.or_else(|| {
-        strain.processes.then(|| format!("started too many processes (the limit is {})", config.sandbox.processes))
+        limit_hits.processes.then(|| format!("started too many processes (the limit is {})", config.sandbox.processes))
     })
 }
 
@@ -107,13 +83,13 @@ impl<'a> Watch<'a> {
         container: &dyn Container,
         halt: &CancellationToken,
         mut listen: impl FnMut(Report) -> F,
-    ) -> Result<(Report, Option<Breach>)> {
+    ) -> Result<(Report, Option<LimitExceeded>)> {
         let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut disk_full = std::pin::pin!(self.disk_full(container));
         let (mut elapsed, mut quiet, mut winding_up) = Default::default();
         let (mut output, mut tools_running, mut traffic) = (0, 0, 0);
-        let mut breach = None;
+        let mut exceeded = None;
         loop {
             let broken = tokio::select! {
                 report = reports.next() => {
@@ -122,31 +98,31 @@ impl<'a> Watch<'a> {
                         Report::Output { bytes, .. } => bytes.len() as u64,
                         Report::Agent { text, .. } => text.len() as u64,
                         Report::ToolsRunning(count) => { tools_running = *count; 0 }
-                        _ => return Ok((report, breach)),
+                        _ => return Ok((report, exceeded)),
                     };
                     quiet = Duration::ZERO;
                     if output <= self.output.0 {
                         listen(report).await;
                     }
-                    (output > self.output.0).then_some(Breach::Flood(self.output))
+                    (output > self.output.0).then_some(LimitExceeded::Output(self.output))
                 }
                 _ = ticks.tick() => {
                     let last_traffic = std::mem::replace(&mut traffic, self.traffic.map_or(0, |count| count.load(Relaxed)));
                     let tick = if (self.is_paused)() { Duration::ZERO } else { TICK };
                     elapsed = tick + elapsed;
                     quiet = if tools_running > 0 || traffic != last_traffic { Duration::ZERO } else { quiet + tick };
-                    winding_up = breach.map_or(Duration::ZERO, |_| TICK + winding_up);
-                    if let Some(breach) = breach.filter(|_| winding_up > self.grace) {
-                        return Err(anyhow!(breach));
+                    winding_up = exceeded.map_or(Duration::ZERO, |_| TICK + winding_up);
+                    if let Some(exceeded) = exceeded.filter(|_| winding_up > self.grace) {
+                        return Err(anyhow!(exceeded));
                     }
-                    let silence = self.silence.filter(|&limit| quiet >= limit).map(Breach::Silence);
-                    (elapsed >= self.timeout).then_some(Breach::Timeout(self.timeout)).or(silence)
+                    let silence = self.silence.filter(|&limit| quiet >= limit).map(LimitExceeded::Silence);
+                    (elapsed >= self.timeout).then_some(LimitExceeded::Timeout(self.timeout)).or(silence)
                 }
-                () = self.stop.cancelled(), if breach.is_none() => Some(Breach::Stopped),
-                () = &mut disk_full, if breach.is_none() => Some(Breach::Disk(self.disk)),
+                () = self.stop.cancelled(), if exceeded.is_none() => Some(LimitExceeded::Stopped),
+                () = &mut disk_full, if exceeded.is_none() => Some(LimitExceeded::Disk(self.disk)),
             };
-            breach = breach.or(broken);
-            if breach.is_some() {
+            exceeded = exceeded.or(broken);
+            if exceeded.is_some() {
                 halt.cancel();
             }
         }

@@ -6,16 +6,16 @@ use anyhow::{Context, Result};
 use jiff::civil::Date;
 use tokio::io::AsyncReadExt;
 
-use super::{Project, supply, working::today};
+use super::Project;
 use crate::{
     core::{
         issue::Number,
-        mistake::mistake,
         record::{Park, Request},
         status::{Controls, Facts, Live},
+        user_error::user_error,
     },
     gateway::{model::Gateway, upstream::Upstream},
-    git::{Store, handover::Handover},
+    git::{Store, issue_branch::IssueBranch},
     sandbox,
     store::{Database, Lock, transcripts::Transcripts},
 };
@@ -28,7 +28,7 @@ impl Project {
     pub async fn models(&self) -> Result<Vec<String>> {
         let mut project = self.clone();
         project.config.agent.model.get_or_insert_default();
-        let none = || mistake("a `command` agent has no provider", "set [provider] in atoll.toml");
+        let none = || user_error("a `command` agent has no provider", "set [provider] in atoll.toml");
         Gateway::new(project.upstream().await?.ok_or_else(none)?, &self.config.agent, None, drop)?.models().await
     }
 
@@ -41,7 +41,10 @@ impl Project {
         let (facts, live) = self.facts().await?;
         let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
         if facts.landing(planned).is_some() {
-            return Err(mistake(format!("{number} has landed"), "for more work on it, reopen it or file a new issue"));
+            return Err(user_error(
+                format!("{number} has landed"),
+                "for more work on it, reopen it or file a new issue",
+            ));
         }
         Database::open(&self.repository.state_dir())?.ask(&planned.key, &request(facts.park(planned))?)?;
         Ok(live)
@@ -56,22 +59,22 @@ impl Project {
             return Ok(None);
         };
         let store = Store::open(&self.repository)?;
-        let handover = Handover::new(&self.repository, &store, number, &planned.key);
-        if handover.shows(work).await? {
+        let issue_branch = IssueBranch::new(&self.repository, &store, number, &planned.key);
+        if issue_branch.shows(work).await? {
             return Ok(Some(fingerprint.clone()));
         }
         let stale = format!("{} did not show the change that waits for approval", number.branch());
-        handover.offer(work).await.context(stale.clone())?;
-        Err(mistake(stale, "read it again, then approve; if you have committed to it, `atoll retry` takes that in"))
+        issue_branch.offer(work).await.context(stale.clone())?;
+        Err(user_error(stale, "read it again, then approve; if you have committed to it, `atoll retry` takes that in"))
     }
 
     /// Checks an issue's branch out at `path`.
     pub async fn add_worktree(&self, number: Number, path: &Path) -> Result<()> {
         let (facts, _) = self.facts().await?;
         let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
-        let none = || mistake(format!("{number} has no unlanded work"), format!("see `atoll status {}`", number.0));
+        let none = || user_error(format!("{number} has no unlanded work"), format!("see `atoll status {}`", number.0));
         let work = facts.record(number).work.as_ref().ok_or_else(none)?;
-        Handover::new(&self.repository, &Store::open(&self.repository)?, number, &planned.key).offer(work).await?;
+        IssueBranch::new(&self.repository, &Store::open(&self.repository)?, number, &planned.key).offer(work).await?;
         self.repository
             .git(["worktree", "add", "-q", "--"].map(Path::new).into_iter().chain([path, number.branch().as_ref()]))
             .run()
@@ -114,7 +117,8 @@ impl Project {
     }
 
     pub fn tokens_today(&self) -> u64 {
-        self.memo::<(Date, u64)>("day").filter(|(date, _)| *date == today()).map_or(0, |(_, tokens)| tokens)
+        let today = jiff::ZonedDateTime::now().date();
+        self.memo::<(Date, u64)>("day").filter(|(date, _)| *date == today).map_or(0, |(_, tokens)| tokens)
     }
 
     fn memo<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
@@ -133,9 +137,8 @@ impl Project {
         Store::open(&self.repository)?.collect_garbage(true).await?;
         let mut removed = 0;
         for purpose in ["run", "exec"] {
-            let backend = sandbox::connect(&self.config, supply::owner(self, purpose))
-                .await
-                .context("only the logs were cleaned")?;
+            let backend =
+                sandbox::connect(&self.config, self.owner(purpose)).await.context("only the logs were cleaned")?;
             removed += backend.clean(true).await?;
         }
         Ok(format!("Containers and images removed: {removed}. Logs removed: {}. Unlanded work is kept.", landed.len()))

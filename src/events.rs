@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::core::{
-    event::{Event, What},
+    event::{Event, EventKind},
     issue::Number,
 };
 
@@ -46,11 +46,11 @@ impl Events {
         Feed(feed)
     }
 
-    pub fn emit(&self, issue: impl Into<Option<Number>>, what: What) {
-        let event = Arc::new(Event { at: jiff::Timestamp::now(), issue: issue.into(), what });
+    pub fn emit(&self, issue: impl Into<Option<Number>>, kind: EventKind) {
+        let event = Arc::new(Event { at: jiff::Timestamp::now(), issue: issue.into(), kind });
         self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|reader| {
-            let place = match &event.what {
-                What::Agent { text, .. } => {
+            let place = match &event.kind {
+                EventKind::Agent { text, .. } => {
                     match reader.room.clone().try_acquire_many_owned((text.len() + EVENT_SIZE) as u32) {
                         Ok(place) => Some(place),
                         Err(_) => return true,
@@ -67,11 +67,11 @@ impl Events {
     }
 
     pub fn notice(&self, text: impl Into<String>) {
-        self.emit(None, What::Notice { text: text.into() });
+        self.emit(None, EventKind::Notice { text: text.into() });
     }
 
     pub fn warn(&self, issue: impl Into<Option<Number>>, text: impl Into<String>) {
-        self.emit(issue, What::Warning { text: text.into() });
+        self.emit(issue, EventKind::Warning { text: text.into() });
     }
 
     /// Ends every feed, after what it already holds.
