@@ -93,7 +93,7 @@ pub fn show(runtime: &Handle, mut feed: Feed, mut view: View, stop: &Cancellatio
                         view.absorb(&event);
                         match event.kind {
                             EventKind::RunEnded { .. } => return lasting.push(event),
-                            EventKind::Warning { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. } => lasting.push(event),
+                            EventKind::Warning { .. } | EventKind::LandingPaused { .. } | EventKind::Held { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. } => lasting.push(event),
                             _ => {}
                         }
                     }

@@ -14,6 +14,8 @@ const BROKE: Reaction = Reaction::EndRun("says that the account has run out of c
 pub enum Reaction {
     /// It concerns this one request, so the agent's runtime gets it.
     PassOn,
+    /// The provider may be down, or unable to take this one request. Only that request waits and is sent again.
+    Resend,
     WaitUntil(Timestamp),
     EndRun(&'static str),
 }
@@ -56,6 +58,7 @@ pub fn react(
             Reaction::EndRun("has been down for an hour")
         }
         None | Some(502..=504 | 529) => Reaction::WaitUntil(guess),
+        Some(500) => Reaction::Resend,
         Some(_) => Reaction::PassOn,
     }
 }
@@ -120,6 +123,7 @@ mod tests {
         assert!(matches!(after(429, "", "insufficient_quota"), Reaction::EndRun(_)));
         assert!(matches!(after(400, "", "your specified API usage limits"), Reaction::EndRun(_)));
         assert_eq!(after(429, "", "Request too large"), Reaction::PassOn);
+        assert_eq!(after(500, "", "api_error"), Reaction::Resend);
         assert_eq!(after(400, "", "rate limit"), Reaction::PassOn);
         assert_eq!(after(429, "60", "Requests per minute limit exceeded: request_quota_exceeded"), at(60));
     }

@@ -79,6 +79,14 @@ pub enum EventKind {
     Landed {
         commit: Commit,
     },
+    /// The issue is verified, and waits on the holding branch because the user's edits are in its way.
+    Held {
+        commit: Commit,
+    },
+    /// Nothing can land until a person does something, such as fixing a red target.
+    LandingPaused {
+        reason: String,
+    },
     /// A rate limit holds every agent back.
     RateLimited {
         until: Timestamp,

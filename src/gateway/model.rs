@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -34,7 +34,7 @@ use crate::{
     core::{
         backoff::{self, Reaction},
         config::{Agent, AgentKind, ProviderKind},
-        text,
+        failure, text,
         usage::Usage,
     },
     link::PORT,
@@ -45,10 +45,14 @@ const REQUEST_LIMIT: usize = 32 << 20;
 const AT_ONCE: usize = 4;
 /// A runtime gives up on a request that is held for longer, so its iteration is cut short instead.
 const LONGEST_HOLD: Duration = Duration::from_secs(90);
+/// How long a request that meets an internal error is sent again, before its iteration is cut short.
+const LONGEST_RESENDING: Duration = Duration::from_secs(20);
 
 /// What the coordinator must hear of.
 pub enum Alarm {
     Paused(Timestamp),
+    /// A request has met an internal error, and is being sent again.
+    Resending(String),
     Fatal(String),
 }
 
@@ -77,6 +81,8 @@ pub struct Account {
     spent: Box<dyn Fn(Usage) + Send + Sync>,
     /// Cancelled when the iteration cannot go on, through no fault of its agent's.
     pub cut_short: CancellationToken,
+    /// What went wrong, if that was neither a rate limit nor a spent budget.
+    pub outage: OnceLock<String>,
     /// Grows while the model is answering, which is not silence.
     pub traffic: AtomicU64,
 }
@@ -84,7 +90,14 @@ pub struct Account {
 impl Account {
     pub fn new(tokens: u64, cut_short: CancellationToken, spent: impl Fn(Usage) + Send + Sync + 'static) -> Arc<Self> {
         let open = Arc::new(Semaphore::new(AT_ONCE));
-        Arc::new(Self { tokens_left: tokens.into(), open, spent: Box::new(spent), cut_short, traffic: 0.into() })
+        Arc::new(Self {
+            tokens_left: tokens.into(),
+            open,
+            spent: Box::new(spent),
+            cut_short,
+            outage: OnceLock::new(),
+            traffic: 0.into(),
+        })
     }
 }
 
@@ -219,6 +232,11 @@ impl Gateway {
             Ok(Ok(reply)) => reply,
             Ok(Err(passed_on)) => return Ok(passed_on),
             Err(error) => {
+                if self.pause().is_none() {
+                    account
+                        .outage
+                        .get_or_init(|| format!("the model provider at {} fails: {error:#}", self.upstream.base));
+                }
                 account.cut_short.cancel();
                 return Err(error);
             }
@@ -287,6 +305,7 @@ impl Gateway {
     /// A good reply, or a bad one for the runtime. An error means that the iteration cannot go on.
     async fn send_patiently(&self, call: &Call) -> Result<Result<reqwest::Response, Response>> {
         let began = tokio::time::Instant::now();
+        let mut failures = 0;
         loop {
             if let Some(pause) = self.pause() {
                 anyhow::ensure!(began.elapsed() + pause <= LONGEST_HOLD, "the provider's rate limit is reached");
@@ -311,6 +330,15 @@ impl Gateway {
                 let kind = [(header::CONTENT_TYPE, "application/json")];
                 return Ok(Err((status, kind, id, complaint).into_response()));
             }
+            if reaction == Reaction::Resend {
+                let cause = format!("it answers 500: {}", text::one_line(&text::head(&complaint, 300)));
+                anyhow::ensure!(began.elapsed() < LONGEST_RESENDING, cause);
+                if failures == 0 {
+                    (self.alarm)(Alarm::Resending(cause));
+                }
+                failures += 1;
+                tokio::time::sleep(failure::delay(failures, began.elapsed(), fastrand::f64())).await;
+            }
             self.heed(reaction, &complaint)?;
         }
     }
@@ -319,7 +347,7 @@ impl Gateway {
     fn heed(&self, reaction: Reaction, complaint: &str) -> Result<()> {
         let (mut state, now) = (self.state(), Timestamp::now());
         match reaction {
-            Reaction::PassOn => {}
+            Reaction::PassOn | Reaction::Resend => {}
             Reaction::WaitUntil(until) if state.paused_until > now => {
                 state.paused_until = state.paused_until.max(until)
             }

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::{Coordinator, Events, Project, reporting, target::Errand};
 use crate::project::tracker as tracking;
 use crate::{
+    core::pull::Pull,
     core::{
         comments,
         config::{Mode, TrackerKind},
@@ -23,7 +24,7 @@ use crate::{
         user_error::user_error,
     },
     git::Remote,
-    tracker::{Pull, Tracker},
+    tracker::Tracker,
 };
 
 const POLL: Duration = Duration::from_mins(1);
@@ -104,7 +105,7 @@ impl Outside {
             let Some(tracker) = tracker else { return Ok(News::default()) };
             let mut news = News { open: Some(tracker.issues().await?), pulls: Vec::new() };
             for (key, number) in proposed {
-                news.pulls.push((key, tracker.pull(number).await?));
+                news.pulls.extend(tracker.pull(number).await?.map(|pull| (key, pull)));
             }
             Ok(news)
         }

@@ -8,6 +8,7 @@ use futures::FutureExt;
 
 use super::{Context, Coordinator, candidate, check};
 use crate::{
+    core::pull::{Pull, PullState},
     core::{
         comments::{self, LOG_BRANCH},
         commit::Commit,
@@ -19,7 +20,7 @@ use crate::{
         record::{Park, Proposal, PullRequest, Record, ReworkReason, Work},
     },
     git::{Remote, Squash},
-    tracker::{self, Pull, PullState},
+    tracker,
 };
 
 /// What a look at a pull request's branch found.

@@ -228,6 +228,7 @@ impl Start {
             config.limits.run_tokens.filter(|_| self.lifetime == Lifetime::Backlog),
             move |alarm| match alarm {
                 Alarm::Paused(until) => events.emit(None, EventKind::RateLimited { until }),
+                Alarm::Resending(cause) => events.warn(None, format!("Waiting for the model provider: {cause}")),
                 Alarm::Fatal(cause) => handle.tell(move |c| c.fail(anyhow!(cause))),
             },
         )

@@ -406,7 +406,7 @@ impl Tracker for Azure {
         Err(no_pull_requests())
     }
 
-    async fn pull(&self, _: u64) -> Result<Pull> {
+    async fn pull(&self, _: u64) -> Result<Option<Pull>> {
         Err(no_pull_requests())
     }
 

@@ -87,6 +87,7 @@ pub struct PullRequest {
     pub title: String,
     pub body: Option<String>,
     merged_at: Option<String>,
+    merge_commit_sha: Option<String>,
     pub mergeable: Option<bool>,
     #[serde(default)]
     pub draft: bool,
@@ -114,7 +115,11 @@ impl PullRequest {
             None if self.is_open() => PullState::Open,
             None => PullState::Closed,
         };
-        Pull { number: self.number, url: self.html_url, head: self.head.sha, state, conflicted, feedback }
+        // While a pull request is open, GitHub names a trial merge here.
+        let merge_commit =
+            self.merge_commit_sha.filter(|_| state == PullState::Merged).and_then(|sha| sha.parse().ok());
+        let (number, url, head, base) = (self.number, self.html_url, self.head.sha, self.base.branch);
+        Pull { number, url, head, base, state, merge_commit, conflicted, feedback }
     }
 }
 
@@ -173,22 +178,21 @@ impl Forge {
     pub async fn propose(&self, open: Option<PullRequest>, proposal: &Proposal) -> Result<u64> {
         let (title, body) = (text::head(&proposal.title, 250), fit(&proposal.body));
         let mut fields = json!({ "title": title, "body": body });
-        if open.as_ref().is_none_or(|open| open.base.branch != proposal.base) {
-            fields["base"] = json!(proposal.base);
-        }
         let Some(open) = open else {
+            fields["base"] = json!(proposal.base);
             fields["head"] = json!(proposal.head);
             let reply = self.http.write(Method::POST, &format!("{}/pulls", self.repo), Some(fields)).await?;
             return Ok(reply.json::<PullRequest>()?.number);
         };
-        if open.title != title || open.body.unwrap_or_default() != body || open.base.branch != proposal.base {
+        if open.title != title || open.body.unwrap_or_default() != body {
             self.http.write(Method::PATCH, &format!("{}/pulls/{}", self.repo, open.number), Some(fields)).await?;
         }
         Ok(open.number)
     }
 
-    pub async fn pull(&self, number: u64) -> Result<PullRequest> {
-        self.http.get(&format!("{}/pulls/{number}", self.repo)).await
+    /// None if it has been deleted.
+    pub async fn pull(&self, number: u64) -> Result<Option<PullRequest>> {
+        unless(&[404, 410], self.http.get(&format!("{}/pulls/{number}", self.repo)).await)
     }
 
     /// Both services take a token as the password, and ignore the name.

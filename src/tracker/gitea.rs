@@ -393,24 +393,26 @@ impl Tracker for Gitea {
         // A fork may have a branch of the same name.
         let is_it = |pull: &PullRequest| pull.head.branch == proposal.head && pull.head.repo_id == pull.base.repo_id;
         let step = || async { self.forge.propose(self.open_pulls().await?.into_iter().find(is_it), proposal).await };
-        self.pull(self.forge.http.write_once(step).await?).await
+        self.pull(self.forge.http.write_once(step).await?)
+            .await?
+            .context("the pull request was deleted as soon as it was opened")
     }
 
-    async fn pull(&self, number: u64) -> Result<Pull> {
-        let mut pull = self.forge.pull(number).await?;
+    async fn pull(&self, number: u64) -> Result<Option<Pull>> {
+        let Some(mut pull) = self.forge.pull(number).await? else { return Ok(None) };
         for _ in 0..3 {
             if seems_conflicted(&pull) {
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                pull = self.forge.pull(number).await?;
+                pull = self.forge.pull(number).await?.unwrap_or(pull);
             }
         }
         if !pull.is_open() {
-            return Ok(pull.into_pull(false, Vec::new()));
+            return Ok(Some(pull.into_pull(false, Vec::new())));
         }
         let mut feedback = self.remarks(number).await?;
         feedback.extend(self.failed_checks(&pull).await?);
         let conflicted = seems_conflicted(&pull);
-        Ok(pull.into_pull(conflicted, feedback))
+        Ok(Some(pull.into_pull(conflicted, feedback)))
     }
 
     fn git_credential(&self) -> Option<(String, SecretString)> {

@@ -1,7 +1,7 @@
 //! What every tracker's API needs: paging, retries, rate limits, timeouts and conditional requests.
 //! The token goes to one origin, whatever a reply points to.
 
-use std::{collections::HashMap, fmt, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
@@ -51,24 +51,14 @@ pub struct Reply {
 }
 
 /// The server understood, and said no.
-#[derive(Debug)]
-struct Refused(StatusCode, String);
-
-impl fmt::Display for Refused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.0, self.1)
-    }
-}
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: {1}")]
+pub struct Refused(StatusCode, String);
 
 /// A write got no clear answer.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the tracker may or may not have made the change; it is safe to try again")]
 struct Unsure;
-
-impl fmt::Display for Unsure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the tracker may or may not have made the change; it is safe to try again")
-    }
-}
 
 /// Turns a refusal with one of these statuses into None.
 pub fn unless<T>(statuses: &[u16], result: Result<T>) -> Result<Option<T>> {
@@ -243,7 +233,7 @@ impl Http {
         if reply.status.is_success() && !unknown {
             return Ok(reply);
         }
-        let refusal = anyhow::Error::msg(reply.refusal());
+        let refusal = anyhow::Error::new(reply.refusal());
         let what = format!("{what} was refused");
         Err(match reply.status.as_u16() {
             _ if unknown => {

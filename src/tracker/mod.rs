@@ -17,12 +17,14 @@ use async_trait::async_trait;
 use secrecy::SecretString;
 
 pub use self::{
+    http::Refused,
     location::{Location, locate},
     token::github_token,
 };
 use crate::core::{
     config::TrackerKind,
     issue::{Issue, Number},
+    pull::{Feedback, Pull, PullState},
     text::unix,
 };
 
@@ -48,10 +50,12 @@ pub trait Tracker: Send + Sync {
         Ok(true)
     }
 
-    /// Opens a pull request, or updates the open one for the same head branch.
+    /// Opens a pull request, or updates the open one for the same head branch. One that a person has pointed at
+    /// another base stays so.
     async fn propose(&self, proposal: &Proposal) -> Result<Pull>;
 
-    async fn pull(&self, number: u64) -> Result<Pull>;
+    /// None if it has been deleted.
+    async fn pull(&self, number: u64) -> Result<Option<Pull>>;
 
     /// A user name and password for git over HTTPS, to this tracker's host only.
     fn git_credential(&self) -> Option<(String, SecretString)>;
@@ -64,33 +68,6 @@ pub struct Proposal {
     pub base: String,
     pub title: String,
     pub body: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pull {
-    pub number: u64,
-    pub url: String,
-    /// The commit at its head. Services learn of a push a moment after it.
-    pub head: String,
-    pub state: PullState,
-    pub conflicted: bool,
-    /// Empty unless it is open.
-    pub feedback: Vec<Feedback>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PullState {
-    Open,
-    Merged,
-    Closed,
-}
-
-/// A remark by someone with write access, or a required check that failed on the current head.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Feedback {
-    /// The same on every reading, so that the caller can tell what is new.
-    pub id: String,
-    pub text: String,
 }
 
 /// The tracker at `location`, with the user's token for it. Nothing is sent until it is used.

@@ -123,7 +123,13 @@ impl Board {
                 let claim = self.spans.iter_mut().rfind(|span| span.issues == [issue] && !span.is_check());
                 claim.into_iter().for_each(|span| span.verdict = Some(Verdict::Failed));
             }
-            (EventKind::Parked { .. } | EventKind::Proposed { .. } | EventKind::Landed { .. }, Some(issue)) => {
+            (
+                EventKind::Parked { .. }
+                | EventKind::Proposed { .. }
+                | EventKind::Held { .. }
+                | EventKind::Landed { .. },
+                Some(issue),
+            ) => {
                 self.queue.retain(|&queued| queued != issue);
             }
             (EventKind::RateLimited { until }, _) => self.limited_until = Some(*until),
@@ -163,8 +169,13 @@ impl Board {
         let tone = match &event.kind {
             EventKind::RunStarted { .. } | EventKind::Notice { .. } => Tone::Plain,
             EventKind::Landed { .. } | EventKind::Proposed { .. } => Tone::Good,
-            EventKind::Warning { .. } | EventKind::RateLimited { .. } | EventKind::Returned { .. } => Tone::Warning,
-            EventKind::Parked { .. } | EventKind::Checkpoint { error: Some(_), .. } => Tone::Bad,
+            EventKind::Warning { .. }
+            | EventKind::Held { .. }
+            | EventKind::RateLimited { .. }
+            | EventKind::Returned { .. } => Tone::Warning,
+            EventKind::Parked { .. }
+            | EventKind::LandingPaused { .. }
+            | EventKind::Checkpoint { error: Some(_), .. } => Tone::Bad,
             _ => return,
         };
         let Some((_, words)) = describe(&event.kind) else { return };

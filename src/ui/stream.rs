@@ -66,6 +66,8 @@ pub fn describe(kind: &EventKind) -> Option<(Style, String)> {
         EventKind::Parked { reason } => (RED.bold(), format!("parked: {reason}")),
         EventKind::Proposed { url } => (GREEN.bold(), format!("verified and proposed: {url}")),
         EventKind::Landed { commit } => (GREEN.bold(), format!("landed as {}", commit.short())),
+        EventKind::Held { commit } => (YELLOW.bold(), format!("verified as {}, and held", commit.short())),
+        EventKind::LandingPaused { reason } => (RED.bold(), format!("Landing is paused: {reason}")),
         EventKind::RateLimited { until } => (
             YELLOW.bold(),
             format!(

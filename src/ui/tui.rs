@@ -78,7 +78,9 @@ impl View {
                 self.parked.remove(&issue);
             }
             (EventKind::Submitted, Some(issue)) => _ = self.parked.remove(&issue),
-            (EventKind::Landed { .. } | EventKind::Proposed { .. }, Some(issue)) => _ = self.done.insert(issue),
+            (EventKind::Landed { .. } | EventKind::Held { .. } | EventKind::Proposed { .. }, Some(issue)) => {
+                _ = self.done.insert(issue)
+            }
             (EventKind::Parked { .. }, Some(issue)) => _ = self.parked.insert(issue),
             _ => {}
         }

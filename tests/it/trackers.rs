@@ -10,9 +10,10 @@ use atoll::{
     core::{
         config::TrackerKind,
         issue::{Issue, Number},
+        pull::{Pull, PullState},
         user_error::UserError,
     },
-    tracker::{self, Location, Proposal, Pull, PullState, Tracker},
+    tracker::{self, Location, Proposal, Tracker},
 };
 use serde_json::{Value, json};
 
@@ -220,7 +221,7 @@ mod github {
         ]);
         github.state().touch(1)["mergeable"] = json!(false);
         tracker.comment(Number(1), "note", "Ours").await.unwrap();
-        let pull = tracker.pull(1).await.unwrap();
+        let pull = tracker.pull(1).await.unwrap().unwrap();
         let expected = [
             "maintainer asks for changes",
             "maintainer on a.rs:3:\nRename",
@@ -229,13 +230,13 @@ mod github {
         ];
         assert_eq!((feedback(&pull), pull.conflicted), (expected.into(), true));
         github.requests();
-        assert_eq!(tracker.pull(1).await.unwrap(), pull);
+        assert_eq!(tracker.pull(1).await.unwrap().unwrap(), pull);
         assert_eq!(github.requests().iter().filter(|line| !line.starts_with("304")).count(), 1);
 
         github.state().touch(1)["state"] = json!("closed");
-        assert_eq!(tracker.pull(1).await.unwrap().state, PullState::Closed);
+        assert_eq!(tracker.pull(1).await.unwrap().unwrap().state, PullState::Closed);
         github.state().touch(1)["merged_at"] = json!("2024-05-01T00:00:00Z");
-        assert_eq!(tracker.pull(1).await.unwrap().state, PullState::Merged);
+        assert_eq!(tracker.pull(1).await.unwrap().unwrap().state, PullState::Merged);
     }
 
     fn spent(fault: Fault, seconds: i64) -> Fault {
@@ -613,7 +614,7 @@ mod gitea {
         for (context, state) in [("ci/a", "failure"), ("ci/b", "failure"), ("ci/b", "success"), ("lint", "failure")] {
             status(context, state).await;
         }
-        let pull = tracker.pull(1).await.unwrap();
+        let pull = tracker.pull(1).await.unwrap().unwrap();
         let expected = [
             "ann asks for changes:\nNo",
             "ann on a.txt:1:\nRename",
@@ -621,20 +622,20 @@ mod gitea {
             "The required check \"ci/a\" failed.",
         ];
         assert_eq!(feedback(&pull), expected);
-        assert_eq!(tracker.pull(1).await.unwrap(), pull);
+        assert_eq!(tracker.pull(1).await.unwrap().unwrap(), pull);
 
         call(ann, "POST pulls/1/reviews", json!({ "event": "APPROVED", "body": "Fine" })).await;
         status("ci/a", "success").await;
-        assert_eq!(feedback(&tracker.pull(1).await.unwrap()), ["ann comments:\nAdd a test"]);
+        assert_eq!(feedback(&tracker.pull(1).await.unwrap().unwrap()), ["ann comments:\nAdd a test"]);
 
         robot.add_file(REPO, "main", "atoll/issue-2", "a.txt", "Ygo=").await;
         let rival = tracker.propose(&Proposal { head: "atoll/issue-2".into(), ..proposal("") }).await.unwrap().number;
         let merge = format!("POST /repos/{REPO}/pulls/1/merge");
         eventually("the merge", async || (ann.try_api(&merge, json!({ "Do": "squash" })).await.0 == 200).then_some(()))
             .await;
-        assert_eq!(tracker.pull(1).await.unwrap().state, PullState::Merged);
-        eventually("the conflict", async || tracker.pull(rival).await.unwrap().conflicted.then_some(())).await;
+        assert_eq!(tracker.pull(1).await.unwrap().unwrap().state, PullState::Merged);
+        eventually("the conflict", async || tracker.pull(rival).await.unwrap().unwrap().conflicted.then_some(())).await;
         call(ann, &format!("PATCH pulls/{rival}"), json!({ "state": "closed" })).await;
-        assert_eq!(tracker.pull(rival).await.unwrap().state, PullState::Closed);
+        assert_eq!(tracker.pull(rival).await.unwrap().unwrap().state, PullState::Closed);
     }
 }

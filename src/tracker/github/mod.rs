@@ -6,7 +6,7 @@ mod graphql;
 mod issues;
 mod writers;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use bytes::Bytes;
 use issues::Server;
@@ -99,19 +99,19 @@ impl Tracker for Github {
             let open: Vec<forge::PullRequest> = http.pages(&path).await?;
             self.forge.propose(open.into_iter().find(|pull| pull.head.branch == proposal.head), proposal).await
         };
-        self.pull(http.write_once(step).await?).await
+        self.pull(http.write_once(step).await?).await?.context("the pull request was deleted as soon as it was opened")
     }
 
-    async fn pull(&self, number: u64) -> Result<Pull> {
-        let pull = self.forge.pull(number).await?;
+    async fn pull(&self, number: u64) -> Result<Option<Pull>> {
+        let Some(pull) = self.forge.pull(number).await? else { return Ok(None) };
         if !pull.is_open() {
-            return Ok(pull.into_pull(false, Vec::new()));
+            return Ok(Some(pull.into_pull(false, Vec::new())));
         }
         let mut feedback = self.remarks(number).await?;
         feedback.extend(self.failed_checks(number, &pull.head.sha).await?);
         // It is null while GitHub works it out.
         let conflicted = pull.mergeable == Some(false);
-        Ok(pull.into_pull(conflicted, feedback))
+        Ok(Some(pull.into_pull(conflicted, feedback)))
     }
 
     fn git_credential(&self) -> Option<(String, SecretString)> {

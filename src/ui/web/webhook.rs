@@ -27,7 +27,10 @@ pub async fn announce(site: Arc<Site>, mut feed: Feed) {
                 if let (EventKind::Parked { reason }, Some(number)) = (&event.kind, event.issue) {
                     post(&site, "parked", Some(number), &format!("{number} is parked: {reason}")).await;
                 }
-                if matches!(event.kind, EventKind::Parked { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. }) {
+                if let EventKind::LandingPaused { reason } = &event.kind {
+                    post(&site, "trouble", None, &format!("Landing is paused: {reason}")).await;
+                }
+                if matches!(event.kind, EventKind::Parked { .. } | EventKind::Held { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. }) {
                     (look_at, last_cause) = (Some(Instant::now() + SETTLING), None);
                 }
             }

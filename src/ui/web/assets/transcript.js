@@ -30,6 +30,8 @@ function describe(event) {
       return [event.event, event.text];
     case "proposed":
       return ["good", `Verified and proposed: ${event.url}`];
+    case "held":
+      return ["warning", `Verified as ${event.commit.slice(0, 8)}, and held`];
     case "landed":
       return ["good", `Landed as ${event.commit.slice(0, 8)}`];
   }

@@ -115,7 +115,7 @@ type RunEvent = { at: string } & (
   | { event: "returned" | "parked"; reason: string }
   | { event: "notice" | "warning"; text: string }
   | { event: "proposed"; url: string }
-  | { event: "landed"; commit: string }
+  | { event: "landed" | "held"; commit: string }
   | { event: "submitted" }
 );
 
