@@ -102,7 +102,7 @@ async fn main() -> Result<()> {
     let project = Project::open(folder.path()).await?;
     let (store, tip) = (Store::open(&project.repository)?, project.repository.head().await?);
     let supply =
-        Provisioner::new(&project, &store, Arc::new(Local), Image(String::new()), tip, &Events::default()).await?;
+        Provisioner::new(&project, &store, Arc::new(Local), Image(String::new()), tip, &Events::default(), 1).await?;
 
     let (_, bare) = used()?;
     let mut sandboxes = try_join_all((0..count).map(|_| supply.fresh(None))).await?;

@@ -2,8 +2,6 @@
 //! Run `scripts/test --no-run` first, for the image.
 
 mod generate;
-#[path = "../../tests/it/support/simulation.rs"]
-mod simulation;
 
 use std::{
     fmt::Write,
@@ -13,7 +11,6 @@ use std::{
 };
 
 use generate::{Backlog, IS_GREEN, Shape};
-use simulation::{World, simulate};
 
 const ATOLL: &str = env!("CARGO_BIN_EXE_atoll");
 const IMAGE: &str = "atoll-test:debian";
@@ -151,38 +148,12 @@ fn looking(seed: u64) {
 }
 
 /// The schedule and the queue alone, at a size that no machine here can run. Times are in milliseconds.
-fn at_scale(seed: u64) {
-    println!("1,000 workers and 10,000 issues, with 30 minutes of agent time each and 10-minute checks, simulated.");
-    println!("{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s");
-    for (verifiers, wrong, clashing) in
-        [(100, 0.0, 0.0), (1000, 0.0, 0.0), (1000, 0.1, 0.0), (1000, 0.1, 0.01), (100, 0.1, 0.01)]
-    {
-        let (agent_time, check_time) = (1_800_000, 600_000);
-        let world = World {
-            issues: 10_000,
-            workers: 1000,
-            verifiers,
-            agent_time,
-            check_time,
-            dependent: 0.2,
-            wrong,
-            clashing,
-            conflicting: 0.05,
-            meddling: 0.0,
-        };
-        let began = Instant::now();
-        let figures = simulate(world, seed);
-        let (ratio, seconds) = (figures.time as f64 / figures.bound as f64, began.elapsed().as_secs_f64());
-        println!("{verifiers:>10}{wrong:>8}{clashing:>8}{ratio:>9.2}{:>9}{seconds:>9.2}", figures.checks);
-    }
-}
-
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_wanted = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let seed = std::env::var("SEED").map_or_else(|_| fastrand::u64(..10_000), |seed| seed.parse().unwrap());
     backlogs(is_wanted, seed);
-    for (name, part) in [("looking", looking as fn(u64)), ("simulated", at_scale)] {
+    for (name, part) in [("looking", looking as fn(u64))] {
         if is_wanted(name) {
             println!();
             part(seed);

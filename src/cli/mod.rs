@@ -21,10 +21,7 @@ use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
 use trust::Trust;
 
 use crate::{
-    core::{
-        secrets::Overrides,
-        user_error::{UserError, user_error},
-    },
+    core::{failure, secrets::Overrides, user_error::user_error},
     git::{Repository, land},
     project::Project,
 };
@@ -90,7 +87,7 @@ fn finish(mut runtime: tokio::runtime::Builder, command: impl Future<Output = Re
     });
     let exit = ended.unwrap_or_else(|error| {
         terminal::complain(&error);
-        if error.is::<UserError>() { Exit::USAGE } else { Exit::ERROR }
+        if failure::is_user_error(&error) { Exit::USAGE } else { Exit::ERROR }
     });
     exit.0.into()
 }

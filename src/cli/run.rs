@@ -12,14 +12,13 @@ use super::{
 use crate::{
     core::{
         config::{self, TrackerKind},
+        engine::{Halt, Lifetime},
         schedule::Stage,
         secrets::{Overrides, Purpose},
         text,
     },
     project::Project,
     runner,
-    runner::Halt,
-    runner::Lifetime,
     store::transcripts::Transcripts,
     ui::{report, tui::View},
 };
@@ -77,7 +76,7 @@ pub async fn work(project: Project, ui: Ui) -> Result<Exit> {
         return Ok(Exit::INTERRUPTED);
     };
     match outcome.halt {
-        Some(Halt::Failed(error)) => Err(error),
+        Some(Halt::Failed(failure)) => Err(failure.into()),
         Some(Halt::Interrupted) => Ok(Exit::INTERRUPTED),
         None if outcome.summary.status.left().next().is_some() => Ok(Exit::ISSUES_LEFT),
         None => Ok(Exit::DONE),

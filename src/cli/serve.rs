@@ -21,6 +21,7 @@ use super::{
 use crate::{
     core::{
         config::{self, Mode, WebUrl},
+        engine::{Halt, Lifetime},
         event::EventKind,
         secrets::{Overrides, Purpose},
         user_error::user_error,
@@ -30,8 +31,6 @@ use crate::{
     git::Repository,
     project::Project,
     runner,
-    runner::Halt,
-    runner::Lifetime,
     ui::web::{Site, Token, Trouble, webhook},
 };
 
@@ -114,7 +113,11 @@ async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Event
             let outcome = runner::run(project, Lifetime::Forever, events.clone(), stop.clone()).await?;
             anyhow::Ok(outcome.and_then(|outcome| outcome.halt))
         };
-        let (Err(error) | Ok(Some(Halt::Failed(error)))) = run.await else { return };
+        let error = match run.await {
+            Ok(Some(Halt::Failed(failure))) => failure.into(),
+            Ok(_) => return,
+            Err(error) => error,
+        };
         if began.elapsed() > LONGEST_PAUSE {
             pause = FIRST_PAUSE;
         }

@@ -38,15 +38,10 @@ pub fn parked(record: &Record, park: &Park) -> String {
     )
 }
 
-/// The title and the description of an issue's pull request. `closes` is false for an issue that the tracker lacks.
-pub fn proposal(
-    record: &Record,
-    commit: Commit,
-    check: Option<&str>,
-    prices: Option<&Prices>,
-    closes: bool,
-) -> (String, String) {
-    let mut body = if closes { format!("Closes {}\n", record.number) } else { String::new() };
+/// The title and the description of an issue's pull request.
+pub fn proposal(record: &Record, commit: Commit, check: Option<&str>, prices: Option<&Prices>) -> (String, String) {
+    // An issue that was typed into the file only shares its number with one of the tracker's.
+    let mut body = if record.tracker_state.is_some() { format!("Closes {}\n", record.number) } else { String::new() };
     let cost = prices.map(|prices| format!("; cost {:.2}", record.usage.cost(prices))).unwrap_or_default();
     let iterations = text::count(record.iterations as usize, "iteration");
     let sections = [

@@ -337,6 +337,9 @@ pub struct Limits {
     #[serde(with = "humantime_serde")]
     pub silence: Option<Duration>,
     pub output: Size,
+    /// How long a run waits for a service that is down, or for a red target to be fixed.
+    #[serde(with = "humantime_serde")]
+    pub outage: Duration,
 }
 
 impl Default for Limits {
@@ -351,6 +354,7 @@ impl Default for Limits {
             verify_timeout: Duration::from_mins(60),
             silence: None,
             output: Size(128 << 20),
+            outage: Duration::from_mins(15),
         }
     }
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::user_error::UserError;
+
 /// How often in a row something may fail for a cause of its own.
 pub const TRIES: u32 = 6;
 
@@ -38,6 +40,12 @@ impl Failure {
     pub fn fatal(cause: impl ToString) -> Self {
         Self { kind: FailureKind::Fatal { is_user_error: false }, cause: cause.to_string() }
     }
+}
+
+/// Whether a setting or a flag must change before another try.
+pub fn is_user_error(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<Failure>().map(|failure| failure.kind);
+    error.is::<UserError>() || kind == Some(FailureKind::Fatal { is_user_error: true })
 }
 
 /// The wait before another try. It doubles from half a second up to half a minute, and in a long outage grows with the

@@ -31,7 +31,7 @@ impl Number {
 }
 
 /// What an issue is known by in the store and in commit trailers, since numbers get reused.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key(pub String);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]

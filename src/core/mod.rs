@@ -3,14 +3,17 @@
 pub mod agent_files;
 pub mod backlog;
 pub mod backoff;
+pub mod candidate;
 pub mod capacity;
 pub mod checkpoint;
 pub mod comments;
 pub mod commit;
 pub mod config;
 pub mod digest;
+pub mod engine;
 pub mod event;
 pub mod excerpt;
+pub mod facts;
 pub mod failure;
 pub mod hosts;
 pub mod issue;

@@ -1,6 +1,6 @@
 //! Which issues of a backlog a run takes, how urgent each is, and what each needs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{
     config::Issues,
@@ -115,6 +115,27 @@ impl Plan {
 
     pub fn chosen(&self) -> impl Iterator<Item = &Planned> {
         self.issues.values().filter(|planned| planned.skip.is_none())
+    }
+}
+
+/// Brings a backlog up to date with what the tracker has closed or reopened since it was written. An `undelivered` issue
+/// stays open, whatever the tracker says.
+pub fn apply_tracker_states(backlog: &mut [Issue], open: &[Issue], undelivered: &[Issue]) {
+    let open: HashMap<_, _> = undelivered.iter().chain(open).map(|issue| (issue.key(), issue.reopened_at)).collect();
+    for issue in backlog.iter_mut().filter(|issue| issue.url.is_some()) {
+        let found = open.get(&issue.key());
+        issue.state = if found.is_some() { IssueState::Open } else { IssueState::Closed };
+        issue.reopened_at = found.copied().flatten();
+    }
+}
+
+/// Adds the `undelivered` issues that the backlog has lost and that an open issue needs, so that it goes on waiting.
+pub fn restore_needed(backlog: &mut Vec<Issue>, mut undelivered: Vec<Issue>) {
+    undelivered.retain(|lost| backlog.iter().all(|issue| issue.number != lost.number));
+    if !undelivered.is_empty() {
+        let open = backlog.iter().filter(|issue| issue.state == IssueState::Open);
+        let needed: HashSet<_> = open.flat_map(references::needs).collect();
+        backlog.extend(undelivered.into_iter().filter(|lost| needed.contains(&lost.number)));
     }
 }
 

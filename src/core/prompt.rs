@@ -3,7 +3,7 @@
 use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context, syntax::SyntaxConfig, value::Serde};
 
-use super::{excerpt, issue::Number, objection::Objection, progress, record::ReworkReason, status::Facts, text};
+use super::{excerpt, facts::Facts, issue::Number, objection::Objection, progress, record::ReworkReason, text};
 
 // Atoll's own share of a prompt: with the templates, these add up to under 16 KB.
 const TASKS: usize = 1800;
@@ -42,6 +42,7 @@ impl Prompter {
         templates.add_template("conflict.md", include_str!("../../prompts/conflict.md"))?;
         templates.add_template("objections.md", include_str!("../../prompts/objections.md"))?;
         templates.add_template("red.md", include_str!("../../prompts/red.md"))?;
+        templates.add_template("refused.md", include_str!("../../prompts/refused.md"))?;
         templates.add_template("review.md", include_str!("../../prompts/review.md"))?;
         Ok(Self { templates, instructions, check: check.map(str::to_owned), progress_file: progress_file.to_owned() })
     }
@@ -65,6 +66,7 @@ impl Prompter {
                 ("red", format!("{}\n[the check {ending}]", excerpt::of(output, REWORK).trim_end()))
             }
             Some(ReworkReason::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
+            Some(ReworkReason::Refused { words }) => ("refused", text::tail(words, REWORK).into_owned()),
             Some(ReworkReason::Conflict { .. }) => ("merged", String::new()),
             None => ("", String::new()),
         };

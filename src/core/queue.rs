@@ -1,4 +1,5 @@
-//! The merge queue. Candidates form a train on top of the tip, are checked side by side, and land in order.
+//! The merge queue. Candidates form a train on top of the tip, are checked side by side, and land in order. Where
+//! people do the merging there is no train: each issue is checked alone, on the tip as it was, and then proposed.
 //!
 //! Report what happened through the methods, then carry out whatever [`Queue::actions`] returns.
 
@@ -6,11 +7,9 @@ use std::collections::VecDeque;
 
 use super::{commit::Commit, issue::Number};
 
-/// With this many verifiers and as many issues queued, one red candidate would derail a long train. Issues
-/// are then screened on the tip first, off the train, which leaves the train only the rare clashes.
-const CROWD: usize = 32;
 const FIRST_WINDOW: usize = 8;
 
+/// Names a build and the check of what it built, or a check of the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id(pub u64);
 
@@ -18,36 +17,42 @@ pub struct Id(pub u64);
 pub enum Action {
     /// Put `issues` on top of `base`, and report to [`Queue::built`].
     Build { id: Id, base: Commit, tip: Commit, issues: Vec<Number> },
-    /// Run the check, and report to [`Queue::checked`]. With no issues, it is the tip's own.
+    /// Run the check, and report to [`Queue::checked`]. With no issues, it is a commit of the target that is checked.
     Check { id: Id, base: Commit, commit: Commit, issues: Vec<Number> },
     /// The result of this check is no longer wanted.
     Cancel(Id),
-    /// Move the branch, and report to [`Queue::landed`], or make a new queue if it had moved already.
-    Land { from: Commit, to: Commit, issues: Vec<Number> },
-    /// The issue failed check `id`, alone on a base that held. It has left the queue.
+    /// Move the branch. Report to [`Queue::landed`], to [`Queue::landing_refused`] or to [`Queue::restart`].
+    Land { to: Commit, issues: Vec<Number> },
+    /// The issue failed check `id`, alone on a base that is green. It has left the queue.
     Blame { id: Id, issue: Number },
-    /// The issue passed alone on the tip, and people will merge it. It has left the queue.
+    /// The issue passed alone, and people will merge it. It has left the queue.
     Propose { issue: Number, base: Commit, commit: Commit },
-    /// The tip fails by itself. Nothing lands and nobody is blamed, unless [`Queue::trust_tip`] is called.
-    TipIsRed(Id),
+    /// The target failed check `id` by itself. Nothing lands and nobody is blamed until it passes or is tolerated.
+    TargetIsRed(Id),
 }
 
 /// What a build did with its issues. One that is in neither list has left the queue.
 #[derive(Clone, Debug, Default)]
 pub struct Built {
     pub commit: Option<Commit>,
-    pub taken: Vec<Number>,
+    pub included: Vec<Number>,
     /// These conflict with a candidate ahead, and wait for its verdict.
     pub deferred: Vec<Number>,
 }
 
 #[derive(Clone, Debug)]
-struct Entry {
+struct Ticket {
     issue: Number,
-    /// The largest batch that it may ride in.
-    company: usize,
-    deferred: bool,
-    screened: bool,
+    /// The largest batch that it may be part of.
+    max_batch: usize,
+    is_deferred: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    Checking,
+    Passed,
+    Failed,
 }
 
 #[derive(Clone, Debug)]
@@ -55,28 +60,31 @@ struct Candidate {
     id: Id,
     base: Commit,
     commit: Commit,
-    entries: Vec<Entry>,
-    /// None while its check runs.
-    passed: Option<bool>,
+    tickets: Vec<Ticket>,
+    outcome: Outcome,
 }
 
 impl Candidate {
     fn issues(&self) -> impl Iterator<Item = Number> {
-        self.entries.iter().map(|entry| entry.issue)
+        self.tickets.iter().map(|ticket| ticket.issue)
     }
 }
 
 struct Build {
     id: Id,
     base: Commit,
-    entries: Vec<Entry>,
-    screening: bool,
+    tickets: Vec<Ticket>,
 }
 
+/// What is known about the target itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Health {
-    Checking(Id),
-    Sound,
+    Checking {
+        id: Id,
+        commit: Commit,
+    },
+    /// This commit passed. It is the tip, unless people do the merging.
+    Green(Commit),
     /// It is red, but the user has asked for work on it all the same.
     Tolerated,
     Red,
@@ -85,187 +93,206 @@ enum Health {
 pub struct Queue {
     tip: Commit,
     health: Health,
-    /// The tip is to be checked again, as soon as no landing is moving it.
-    is_tip_doubted: bool,
-    /// How many issues have been blamed since a candidate last passed, and at what count the tip is checked again.
-    blamed_in_a_row: usize,
-    blames_before_doubt: usize,
-    proposing: bool,
-    waiting: VecDeque<Entry>,
+    /// A commit of the target that must be checked before anything more lands or is blamed.
+    doubted: Option<Commit>,
+    is_proposing: bool,
+    waiting: VecDeque<Ticket>,
     building: Option<Build>,
     train: VecDeque<Candidate>,
-    /// Candidates off the train: those being screened, and red ones whose base has yet to hold.
-    siding: Vec<Candidate>,
+    /// Candidates that nothing builds on: those that will be proposed, and red ones that wait for their base's verdict.
+    off_train: Vec<Candidate>,
     /// How many candidates at the front of the train are being landed.
     landing: usize,
+    /// How many candidates must land one at a time, to find out which of them the remote refuses.
+    landing_singly: usize,
     /// The largest batch. It grows with each green candidate and halves with a red batch.
     window: usize,
-    /// How many issues have been screened or blamed, and how many blamed.
-    judged: usize,
-    blamed: usize,
+    /// How many issues have been blamed since a candidate last passed, and how many may be before the target is doubted.
+    blamed_in_a_row: usize,
+    blames_before_doubt: usize,
     verifiers: usize,
-    /// Checks that could begin at once.
+    /// How many checks could begin at once.
     ready: usize,
     last_id: u64,
     actions: Vec<Action>,
 }
 
 impl Queue {
-    /// A queue that begins by checking `tip`. If `proposing`, nothing lands: green issues are proposed.
-    pub fn new(tip: Commit, verifiers: usize, proposing: bool) -> Self {
+    /// A queue that begins by checking `tip`.
+    pub fn new(tip: Commit, is_proposing: bool) -> Self {
         let mut queue = Self {
             tip,
-            health: Health::Sound,
-            is_tip_doubted: false,
-            blamed_in_a_row: 0,
-            blames_before_doubt: 1,
-            proposing,
+            health: Health::Red,
+            doubted: None,
+            is_proposing,
             waiting: VecDeque::new(),
             building: None,
             train: VecDeque::new(),
-            siding: Vec::new(),
+            off_train: Vec::new(),
             landing: 0,
+            landing_singly: 0,
             window: FIRST_WINDOW,
-            judged: 0,
-            blamed: 0,
-            verifiers,
-            ready: verifiers,
+            blamed_in_a_row: 0,
+            blames_before_doubt: 1,
+            verifiers: 1,
+            ready: 0,
             last_id: 0,
             actions: Vec::new(),
         };
-        queue.restart(tip);
+        queue.check_target(tip);
         queue
-    }
-
-    /// Someone else moved the branch. Every issue leaves the queue, to be submitted again.
-    pub fn restart(&mut self, tip: Commit) {
-        let running = self.train.drain(..).chain(self.siding.drain(..)).map(|candidate| candidate.id);
-        self.actions.extend(running.map(Action::Cancel));
-        if let Health::Checking(id) = self.health {
-            self.actions.push(Action::Cancel(id));
-        }
-        self.waiting.clear();
-        (self.tip, self.building, self.landing) = (tip, None, 0);
-        self.check_tip();
-    }
-
-    /// The tip's last verdict may no longer hold, so it is checked again before anything more lands or is blamed.
-    pub fn doubt_tip(&mut self) {
-        self.is_tip_doubted = self.health != Health::Tolerated;
-    }
-
-    fn check_tip(&mut self) {
-        let id = self.next_id();
-        self.is_tip_doubted = false;
-        self.health = Health::Checking(id);
-        self.actions.push(Action::Check { id, base: self.tip, commit: self.tip, issues: Vec::new() });
-    }
-
-    fn is_usable(&self) -> bool {
-        matches!(self.health, Health::Sound | Health::Tolerated)
     }
 
     pub fn tip(&self) -> Commit {
         self.tip
     }
 
-    pub fn is_landing(&self) -> bool {
-        self.landing > 0
-    }
-
-    pub fn is_red(&self) -> bool {
-        self.health == Health::Red
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.building.is_none() && self.train.is_empty() && self.siding.is_empty()
+    /// Whether there is a candidate that a move of the target would throw away.
+    pub fn has_train(&self) -> bool {
+        !self.train.is_empty()
     }
 
     /// A batch is formed only when a sandbox is `ready` for it, so on a busy machine batches grow by themselves.
     pub fn set_verifiers(&mut self, verifiers: usize, ready: usize) {
-        (self.verifiers, self.ready) = (verifiers, ready);
+        self.verifiers = verifiers;
+        self.ready = ready;
     }
 
-    /// The landing failed, and the run is ending.
-    pub fn give_up_landing(&mut self) {
+    /// Someone else has moved the branch. Every candidate is built again, and no landing is awaited any more.
+    pub fn restart(&mut self, tip: Commit) {
         self.landing = 0;
+        self.rebuild_all();
+        self.tip = tip;
+        self.check_target(tip);
     }
 
-    pub fn trust_tip(&mut self) {
+    /// The branch has moved forward while people do the merging. Checks finish on the bases that they began on.
+    pub fn follow(&mut self, tip: Commit) {
+        self.tip = tip;
+        self.recheck_red_target();
+    }
+
+    /// The tip's last verdict may no longer hold, so it is checked again.
+    pub fn doubt_tip(&mut self) {
+        if self.health != Health::Tolerated {
+            self.doubted = Some(self.tip);
+        }
+    }
+
+    pub fn recheck_red_target(&mut self) {
+        if self.health == Health::Red {
+            self.check_target(self.tip);
+        }
+    }
+
+    pub fn tolerate_red_target(&mut self) {
         self.health = Health::Tolerated;
     }
 
     pub fn submit(&mut self, issue: Number) {
-        self.waiting.push_back(Entry { issue, company: usize::MAX, deferred: false, screened: false });
+        self.waiting.push_back(Ticket { issue, max_batch: usize::MAX, is_deferred: false });
     }
 
-    /// Takes an issue out, unless it is too late.
+    /// Takes an issue out. Returns false if it is too late, because the issue is landing.
     pub fn withdraw(&mut self, issue: Number) -> bool {
         let holds = |candidate: &Candidate| candidate.issues().any(|own| own == issue);
         match self.train.iter().position(holds) {
             Some(place) if place < self.landing => return false,
-            Some(place) => self.derail(place),
+            Some(place) => self.invalidate_from(place),
             None => self.abandon_build(),
         }
-        for aside in self.siding.extract_if(.., |candidate| holds(candidate)).collect::<Vec<_>>() {
-            self.recall(aside);
+        for candidate in self.off_train.extract_if(.., |candidate| holds(candidate)).collect::<Vec<_>>() {
+            self.put_back(candidate);
         }
-        self.waiting.retain(|entry| entry.issue != issue);
+        self.waiting.retain(|ticket| ticket.issue != issue);
         true
     }
 
     /// Returns false if the build was overtaken, in which case nothing that it found counts.
     pub fn built(&mut self, id: Id, built: &Built) -> bool {
-        let Some(Build { base, mut entries, screening, .. }) = self.building.take_if(|build| build.id == id) else {
+        let Some(Build { base, mut tickets, .. }) = self.building.take_if(|build| build.id == id) else {
             return false;
         };
         // The candidate that an issue conflicted with may have landed while it was being built.
-        let deferred = built.commit.is_some() || !self.train.is_empty();
-        let later = entries.extract_if(.., |entry| built.deferred.contains(&entry.issue));
-        self.requeue(later.map(|entry| Entry { deferred: deferred && !screening, ..entry }).collect());
-        entries.retain(|entry| built.taken.contains(&entry.issue));
-        if let Some(commit) = built.commit {
-            let candidate = Candidate { id, base, commit, entries, passed: None };
-            self.actions.push(Action::Check { id, base, commit, issues: candidate.issues().collect() });
-            if screening { self.siding.push(candidate) } else { self.train.push_back(candidate) }
+        let is_deferred = !self.is_proposing && (built.commit.is_some() || !self.train.is_empty());
+        let later = tickets.extract_if(.., |ticket| built.deferred.contains(&ticket.issue));
+        self.requeue(later.map(|ticket| Ticket { is_deferred, ..ticket }).collect());
+        tickets.retain(|ticket| built.included.contains(&ticket.issue));
+        let Some(commit) = built.commit else { return true };
+        let candidate = Candidate { id, base, commit, tickets, outcome: Outcome::Checking };
+        self.actions.push(Action::Check { id, base, commit, issues: candidate.issues().collect() });
+        if self.is_proposing {
+            self.off_train.push(candidate);
+        } else {
+            self.train.push_back(candidate);
         }
         true
     }
 
     pub fn checked(&mut self, id: Id, passed: bool) {
-        if passed && self.health != Health::Checking(id) {
+        if let Health::Checking { id: own, commit } = self.health
+            && own == id
+        {
+            return self.target_checked(id, commit, passed);
+        }
+        if passed {
             self.blamed_in_a_row = 0;
             self.blames_before_doubt = 1;
         }
-        if self.health == Health::Checking(id) {
-            self.health = if passed { Health::Sound } else { Health::Red };
-            self.actions.extend((!passed).then_some(Action::TipIsRed(id)));
-        } else if let Some(place) = self.siding.iter().position(|candidate| candidate.id == id) {
-            self.siding[place].passed = Some(passed);
+        let outcome = if passed { Outcome::Passed } else { Outcome::Failed };
+        if let Some(candidate) = self.off_train.iter_mut().find(|candidate| candidate.id == id) {
+            candidate.outcome = outcome;
         } else if let Some(place) = self.train.iter().position(|candidate| candidate.id == id) {
-            self.train[place].passed = Some(passed);
-            if passed { self.window += self.train[place].entries.len() } else { self.fail(place) }
+            self.train[place].outcome = outcome;
+            if passed {
+                self.window += self.train[place].tickets.len();
+            } else {
+                self.take_off_train(place);
+            }
         }
     }
 
     pub fn landed(&mut self) {
-        if let Some(last) = self.train.drain(..std::mem::take(&mut self.landing)).next_back() {
+        self.landing_singly = self.landing_singly.saturating_sub(self.landing);
+        if let Some(last) = self.train.drain(..self.landing).next_back() {
             self.tip = last.commit;
-            if self.health == Health::Tolerated {
-                self.health = Health::Sound;
-            }
+            self.health = Health::Green(last.commit);
+            self.doubted = self.doubted.and(Some(last.commit));
         }
-        self.waiting.iter_mut().for_each(|entry| entry.deferred = false);
+        self.landing = 0;
+        self.end_deferrals();
+    }
+
+    /// The remote will not take what was being landed. Returns the issue that it refuses, which leaves the queue. If
+    /// there were several, they are landed one at a time to find out.
+    pub fn landing_refused(&mut self) -> Option<Number> {
+        let count = std::mem::take(&mut self.landing);
+        let issues: Vec<_> = self.train.iter().take(count).flat_map(Candidate::issues).collect();
+        if let [refused] = issues[..] {
+            self.withdraw(refused);
+            return Some(refused);
+        }
+        self.landing_singly = issues.len();
+        if count == 1 {
+            for ticket in &mut self.train[0].tickets {
+                ticket.max_batch = 1;
+            }
+            self.invalidate_from(0);
+        }
+        None
     }
 
     pub fn actions(&mut self) -> Vec<Action> {
-        if self.is_usable() && !self.is_tip_doubted {
-            self.clear_siding();
+        self.propose_what_passed();
+        if self.is_target_usable() && self.doubted.is_none() {
+            self.blame_what_failed();
         }
-        if self.is_usable() && !self.is_tip_doubted {
-            self.land();
-        } else if self.is_usable() && self.landing == 0 {
-            self.check_tip();
+        // A landing moves the tip, so a check of the tip waits for it.
+        if self.is_target_usable() && self.landing == 0 {
+            match self.doubted {
+                Some(commit) => self.check_target(commit),
+                None => self.land(),
+            }
         }
         if self.health != Health::Red && self.building.is_none() {
             self.build();
@@ -273,129 +300,169 @@ impl Queue {
         std::mem::take(&mut self.actions)
     }
 
-    fn fail(&mut self, place: usize) {
-        self.derail(place + 1);
-        let Some(mut red) = self.train.pop_back() else { return };
-        self.acquit(red.commit);
-        let size = red.entries.len();
-        if size == 1 {
-            self.siding.push(red);
+    fn is_target_usable(&self) -> bool {
+        matches!(self.health, Health::Green(_) | Health::Tolerated)
+    }
+
+    fn check_target(&mut self, commit: Commit) {
+        if let Health::Checking { id, .. } = self.health {
+            self.actions.push(Action::Cancel(id));
+        }
+        let id = self.next_id();
+        self.doubted = None;
+        self.health = Health::Checking { id, commit };
+        self.actions.push(Action::Check { id, base: commit, commit, issues: Vec::new() });
+    }
+
+    fn target_checked(&mut self, id: Id, commit: Commit, passed: bool) {
+        if passed {
+            self.health = Health::Green(commit);
         } else {
-            self.window = (self.window / 2).max(2);
-            red.entries.iter_mut().for_each(|entry| entry.company = size.div_ceil(self.verifiers.max(2)));
-            self.recall(red);
+            self.health = Health::Red;
+            // A failure on top of a red target proves nothing, even if the target passes later.
+            self.rebuild_all();
+            self.actions.push(Action::TargetIsRed(id));
+        }
+    }
+
+    /// A red batch is split and built again. A red issue on its own waits off the train for its base's verdict.
+    fn take_off_train(&mut self, place: usize) {
+        self.invalidate_from(place + 1);
+        let Some(mut red) = self.train.pop_back() else { return };
+        self.discard_failures_on(red.commit);
+        let size = red.tickets.len();
+        if size == 1 {
+            self.off_train.push(red);
+            return;
+        }
+        self.window = (self.window / 2).max(2);
+        for ticket in &mut red.tickets {
+            ticket.max_batch = size.div_ceil(self.verifiers.max(2));
+        }
+        self.put_back(red);
+    }
+
+    fn rebuild_all(&mut self) {
+        self.invalidate_from(0);
+        for candidate in std::mem::take(&mut self.off_train) {
+            self.put_back(candidate);
         }
     }
 
     /// Sends the train from `place` on back to wait, and with it all that stood on it.
-    fn derail(&mut self, place: usize) {
+    fn invalidate_from(&mut self, place: usize) {
         self.abandon_build();
         for candidate in self.train.split_off(place).into_iter().rev() {
-            self.acquit(candidate.commit);
-            self.recall(candidate);
+            self.discard_failures_on(candidate.commit);
+            self.put_back(candidate);
         }
-        self.waiting.iter_mut().for_each(|entry| entry.deferred = false);
+        self.end_deferrals();
     }
 
     /// A failure on top of a commit that will not land proves nothing.
-    fn acquit(&mut self, base: Commit) {
-        for red in self.siding.extract_if(.., |red| red.base == base).collect::<Vec<_>>() {
-            self.recall(red);
+    fn discard_failures_on(&mut self, base: Commit) {
+        for red in self.off_train.extract_if(.., |red| red.base == base).collect::<Vec<_>>() {
+            self.put_back(red);
         }
     }
 
-    fn recall(&mut self, candidate: Candidate) {
+    fn put_back(&mut self, candidate: Candidate) {
         self.actions.push(Action::Cancel(candidate.id));
-        self.requeue(candidate.entries);
+        self.requeue(candidate.tickets);
     }
 
     fn abandon_build(&mut self) {
         if let Some(build) = self.building.take() {
-            self.requeue(build.entries);
+            self.requeue(build.tickets);
         }
     }
 
-    fn requeue(&mut self, entries: Vec<Entry>) {
-        entries.into_iter().rev().for_each(|entry| self.waiting.push_front(entry));
+    fn requeue(&mut self, tickets: Vec<Ticket>) {
+        for ticket in tickets.into_iter().rev() {
+            self.waiting.push_front(ticket);
+        }
     }
 
-    fn clear_siding(&mut self) {
-        let held = |base| !self.train.iter().any(|ahead| ahead.commit == base);
-        let is_to_blame = |side: &&Candidate| side.passed == Some(false) && side.entries.len() == 1 && held(side.base);
-        let blames = self.siding.iter().filter(is_to_blame).count();
-        // Failure after failure may be the tip's own: a date has passed, say, or a service has gone.
-        if blames > 0 && self.blamed_in_a_row + blames > self.blames_before_doubt && self.health == Health::Sound {
-            self.blames_before_doubt = 2 * (self.blamed_in_a_row + blames);
-            self.is_tip_doubted = true;
-            return;
+    fn end_deferrals(&mut self) {
+        for ticket in &mut self.waiting {
+            ticket.is_deferred = false;
         }
-        self.blamed_in_a_row += blames;
-        let settled: Vec<_> = self.siding.extract_if(.., |side| side.passed.is_some() && held(side.base)).collect();
-        for Candidate { id, base, commit, entries, passed } in settled {
-            let size = entries.len();
-            for entry in entries {
-                match passed {
-                    Some(true) if self.proposing => {
-                        self.actions.push(Action::Propose { issue: entry.issue, base, commit })
-                    }
-                    Some(true) => self.waiting.push_back(Entry { screened: true, company: usize::MAX, ..entry }),
-                    _ if size > 1 => self.waiting.push_front(Entry { company: 1, ..entry }),
-                    _ => self.actions.push(Action::Blame { id, issue: entry.issue }),
+    }
+
+    fn propose_what_passed(&mut self) {
+        for candidate in self.off_train.extract_if(.., |candidate| candidate.outcome == Outcome::Passed) {
+            let Candidate { base, commit, .. } = candidate;
+            self.actions.extend(candidate.issues().map(|issue| Action::Propose { issue, base, commit }));
+        }
+    }
+
+    fn blame_what_failed(&mut self) {
+        while let Some(place) = self.next_to_blame() {
+            let base = self.off_train[place].base;
+            if let Health::Green(green) = self.health {
+                if self.is_proposing && base != green {
+                    self.doubted = Some(base);
+                    return;
+                }
+                // Failure after failure may be the target's own: a date has passed, say, or a service has gone.
+                if self.blamed_in_a_row >= self.blames_before_doubt {
+                    self.blames_before_doubt = 2 * (self.blamed_in_a_row + 1);
+                    self.doubted = Some(green);
+                    return;
                 }
             }
-            match passed {
-                Some(true) => self.judged += size,
-                _ if size > 1 => self.actions.push(Action::Cancel(id)),
-                _ => (self.judged, self.blamed) = (self.judged + 1, self.blamed + 1),
-            }
+            let red = self.off_train.remove(place);
+            self.blamed_in_a_row += 1;
+            self.actions.extend(red.issues().map(|issue| Action::Blame { id: red.id, issue }));
         }
+    }
+
+    /// A red candidate whose base is on the target.
+    fn next_to_blame(&self) -> Option<usize> {
+        let has_landed = |base| !self.train.iter().any(|ahead| ahead.commit == base);
+        self.off_train.iter().position(|red| red.outcome == Outcome::Failed && has_landed(red.base))
     }
 
     fn land(&mut self) {
-        let green = self.train.iter().take_while(|candidate| candidate.passed == Some(true)).count();
-        if self.landing == 0 && green > 0 {
-            self.landing = green;
-            let issues = self.train.iter().take(green).flat_map(Candidate::issues).collect();
-            self.actions.push(Action::Land { from: self.tip, to: self.train[green - 1].commit, issues });
+        let green = self.train.iter().take_while(|candidate| candidate.outcome == Outcome::Passed).count();
+        self.landing = if self.landing_singly > 0 { green.min(1) } else { green };
+        if self.landing > 0 {
+            let issues = self.train.iter().take(self.landing).flat_map(Candidate::issues).collect();
+            self.actions.push(Action::Land { to: self.train[self.landing - 1].commit, issues });
         }
     }
 
     fn build(&mut self) {
-        let running = self.train.iter().chain(&self.siding).filter(|candidate| candidate.passed.is_none()).count();
-        let is_starting = self.actions.iter().any(|action| matches!(action, Action::Check { .. }));
-        let free = self.verifiers.saturating_sub(running + usize::from(!self.is_usable()));
-        let free = free.min(self.ready.saturating_sub(is_starting.into()));
-        let is_crowded = self.verifiers.min(self.waiting.len() + self.train.len() + self.siding.len()) >= CROWD;
-        let for_train = if self.proposing { 0 } else { free };
-        let mut entries = self.take_batch(for_train, self.window, |entry| entry.screened || !is_crowded);
-        let screening = entries.is_empty() && (is_crowded || self.proposing);
-        if screening {
-            // Where one issue in n is red, groups of √n take the fewest checks.
-            let group = if self.proposing { 1 } else { ((self.judged + 10) / (self.blamed + 1)).isqrt() };
-            entries = self.take_batch(free, group, |entry| !entry.screened);
+        let candidates = self.train.iter().chain(&self.off_train);
+        let checks = candidates.filter(|candidate| candidate.outcome == Outcome::Checking).count();
+        let target_checks = usize::from(matches!(self.health, Health::Checking { .. }));
+        // A check among the actions is about to take one of the sandboxes that are ready.
+        let starting = usize::from(self.actions.iter().any(|action| matches!(action, Action::Check { .. })));
+        let free = self.verifiers.saturating_sub(checks + target_checks).min(self.ready.saturating_sub(starting));
+        if free == 0 {
+            return;
         }
-        if !entries.is_empty() {
-            let base = self.train.back().filter(|_| !screening).map_or(self.tip, |last| last.commit);
-            let (id, issues) = (self.next_id(), entries.iter().map(|entry| entry.issue).collect());
+        let tickets = self.take_batch(free);
+        if !tickets.is_empty() {
+            let id = self.next_id();
+            let base = self.train.back().map_or(self.tip, |last| last.commit);
+            let issues = tickets.iter().map(|ticket| ticket.issue).collect();
             self.actions.push(Action::Build { id, base, tip: self.tip, issues });
-            self.building = Some(Build { id, base, entries, screening });
+            self.building = Some(Build { id, base, tickets });
         }
     }
 
-    /// One free verifier's share of what waits: a single issue while verifiers keep up, a batch when not.
-    fn take_batch(&mut self, free: usize, most: usize, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
-        let is_wanted = |entry: &Entry| !entry.deferred && is_wanted(entry);
-        let mut size = if free == 0 {
-            0
-        } else {
-            self.waiting.iter().filter(|entry| is_wanted(entry)).count().div_ceil(free).min(most)
-        };
+    /// One free verifier's share of what waits: a single issue while verifiers keep up, and a batch when they do not.
+    fn take_batch(&mut self, free: usize) -> Vec<Ticket> {
+        let largest = if self.is_proposing { 1 } else { self.window };
+        let mut size = self.waiting.iter().filter(|ticket| !ticket.is_deferred).count().div_ceil(free).min(largest);
         let mut batch = Vec::new();
-        while batch.len() < size
-            && let Some(place) = self.waiting.iter().position(is_wanted)
-        {
-            size = size.min(self.waiting[place].company);
-            batch.extend(if batch.len() < size { self.waiting.remove(place) } else { None });
+        while let Some(place) = self.waiting.iter().position(|ticket| !ticket.is_deferred) {
+            size = size.min(self.waiting[place].max_batch);
+            if batch.len() >= size {
+                break;
+            }
+            batch.extend(self.waiting.remove(place));
         }
         batch
     }

@@ -121,6 +121,16 @@ impl Schedule {
         self.nodes.get(&number).is_some_and(|node| node.unmet == 0)
     }
 
+    /// Whether `number` cannot start before `other` has landed, directly or through other issues.
+    pub fn depends_on(&self, number: Number, other: Number) -> bool {
+        let (mut seen, mut pending) = (BTreeSet::new(), vec![other]);
+        while let Some(next) = pending.pop() {
+            let dependents = self.nodes.get(&next).into_iter().flat_map(|node| &node.dependents);
+            pending.extend(dependents.filter(|&&dependent| seen.insert(dependent)));
+        }
+        seen.contains(&number)
+    }
+
     /// An issue that has landed stays so: when the branch loses a commit, make a new schedule.
     pub fn set(&mut self, number: Number, stage: Stage) {
         if self.stage(number).is_none_or(|old| old == Stage::Landed) {

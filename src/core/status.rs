@@ -2,40 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
     commit::Commit,
     config::Prices,
-    issue::{Key, Number},
-    plan::{Plan, Planned},
-    record::{Park, Record, Task},
-    references,
-    schedule::{Item, Schedule, Stage},
+    facts::{Activity, Facts, Phase},
+    issue::Number,
+    plan::Planned,
+    record::{Park, ReworkReason, Task},
     text,
     usage::Usage,
 };
-
-/// The commits that carry Atoll's trailer, by the issue that they landed.
-pub type History = HashMap<Key, Landing>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Landing {
-    pub commit: Commit,
-    pub at: Timestamp,
-    /// Verified, but waiting on a side branch because the user's edits are in the way.
-    pub held: bool,
-}
-
-/// All that is known about a backlog.
-#[derive(Default)]
-pub struct Facts {
-    pub target: String,
-    pub plan: Plan,
-    pub records: HashMap<Key, Record>,
-    pub history: History,
-}
 
 /// What a person can change while a coordinator runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -149,74 +127,38 @@ pub fn holding_branch(target: &str) -> String {
 }
 
 impl Facts {
-    pub fn record(&self, number: Number) -> &Record {
-        static BLANK: std::sync::LazyLock<Record> = std::sync::LazyLock::new(Record::default);
-        self.plan.issues.get(&number).and_then(|planned| self.records.get(&planned.key)).unwrap_or(&BLANK)
-    }
-
-    /// The tracker's word that a pull request was merged, or an issue reopened, overrides the trailers.
-    pub fn landing(&self, planned: &Planned) -> Option<Landing> {
-        let landed = self.record(planned.issue.number).landed.as_ref();
-        let merged = landed.filter(|landed| landed.by_pull_request && landed.target == self.target);
-        let merged = merged.map(|landed| Landing { commit: landed.commit, at: landed.at, held: false });
-        let landing = merged.or(self.history.get(&planned.key).copied());
-        // Both times are in whole seconds. Work takes longer than one, so on a tie the reopening came second.
-        landing.filter(|landing| planned.issue.reopened_at.is_none_or(|at| at.as_second() < landing.at.as_second()))
-    }
-
-    pub fn park(&self, planned: &Planned) -> Option<&Park> {
-        let record = self.record(planned.issue.number);
-        let landed_here =
-            record.landed.as_ref().is_some_and(|landed| landed.target == self.target && !landed.by_pull_request);
-        let removed = landed_here && !self.history.contains_key(&planned.key);
-        record.parked.as_ref().or(removed.then_some(&Park::Removed))
-    }
-
-    /// Where an issue stands when neither a worker nor the queue has it.
-    pub fn stage(&self, planned: &Planned) -> Stage {
-        let record = self.record(planned.issue.number);
-        let proposed = record.proposal.as_ref().is_some_and(|proposal| proposal.current);
-        match () {
-            () if self.landing(planned).is_some() => Stage::Landed,
-            () if planned.skip.is_some() || self.park(planned).is_some() || proposed => Stage::Aside,
-            () if record.claimed => Stage::Claimed,
-            () if record.rework.is_some() => Stage::Repair,
-            () if record.work.is_some() => Stage::Begun,
-            () => Stage::Fresh,
+    /// How a phase is shown to people and to agents.
+    pub fn state(&self, planned: &Planned, phase: Phase) -> State {
+        match phase {
+            Phase::Landed(landing) if landing.held => State::Held,
+            Phase::Landed(_) => State::Landed,
+            Phase::Skipped(_) => State::Skipped,
+            Phase::Parked(_) => State::Parked,
+            Phase::Proposed(_) => State::Proposed,
+            Phase::Active(Activity::Working) => State::Working,
+            _ if self.unmet_needs(planned).next().is_some() => State::Waiting,
+            Phase::Active(Activity::Queued | Activity::Proposing) | Phase::Claimed => State::Queued,
+            Phase::Active(Activity::Resting(_)) | Phase::Repair | Phase::Begun | Phase::Fresh => State::Ready,
         }
     }
 
-    fn needs<'a>(&'a self, planned: &'a Planned) -> impl Iterator<Item = Number> + 'a {
-        planned.needs.iter().chain(&self.record(planned.issue.number).waits_for).copied()
-    }
-
-    /// `in_flight` gives the stage of an issue that a worker or the queue has.
-    pub fn schedule(&self, in_flight: impl Fn(Number) -> Option<Stage>) -> Schedule {
-        let item = |(&number, planned): (&Number, &Planned)| Item {
-            number,
-            stage: in_flight(number).unwrap_or_else(|| self.stage(planned)),
-            needs: self.needs(planned).collect(),
-            priority: planned.priority,
-            files: planned.files.clone(),
-        };
-        Schedule::new(self.plan.issues.iter().map(item).collect())
-    }
-
-    /// The agent's list, or else the issue's own checklist.
-    pub fn tasks(&self, planned: &Planned) -> Vec<Task> {
-        let seeded = || references::checklist(&planned.issue).into_iter().map(|(title, done)| Task { title, done });
-        self.record(planned.issue.number).tasks.clone().unwrap_or_else(|| seeded().collect())
+    fn unmet_needs<'a>(&'a self, planned: &'a Planned) -> impl Iterator<Item = Number> + 'a {
+        self.needs(planned).filter(|need| self.plan.issues.get(need).is_some_and(|need| self.landing(need).is_none()))
     }
 
     pub fn status(&self, run: Option<Live>, prices: Option<&Prices>) -> Status {
         let schedule = self.schedule(|_| None);
         let cycles = schedule.cycles().iter().flat_map(|cycle| cycle.iter().map(move |&number| (number, &cycle[..])));
         let cycles: HashMap<_, _> = cycles.collect();
-        let of = |planned: &Planned| self.of(planned, cycles.get(&planned.issue.number).copied(), run.as_ref(), prices);
+        let of = |planned: &Planned| {
+            self.issue_status(planned, cycles.get(&planned.issue.number).copied(), run.as_ref(), prices)
+        };
         let mut issues: Vec<_> = self.plan.issues.values().map(of).chain(self.closed_since(prices)).collect();
         issues.sort_by_key(|issue| issue.number);
         let mut counts = BTreeMap::new();
-        issues.iter().for_each(|issue| *counts.entry(issue.state).or_default() += 1);
+        for issue in &issues {
+            *counts.entry(issue.state).or_default() += 1;
+        }
         let usage: Usage = self.records.values().map(|record| record.usage).sum();
         Status {
             target: self.target.clone(),
@@ -233,12 +175,12 @@ impl Facts {
         let schedule = self.schedule(|_| None);
         let cycle = schedule.cycles().iter().find(|cycle| cycle.contains(&number));
         Some(Detail {
-            status: self.of(planned, cycle.map(Vec::as_slice), run.as_ref(), prices),
+            status: self.issue_status(planned, cycle.map(Vec::as_slice), run.as_ref(), prices),
             body: planned.issue.body.clone(),
             tasks: self.tasks(planned),
             notes: record.notes.clone(),
             check_output: match &record.rework {
-                Some(super::record::ReworkReason::Red { output, .. }) => Some(output.clone()),
+                Some(ReworkReason::Red { output, .. }) => Some(output.clone()),
                 _ => None,
             },
             fingerprint: match &record.parked {
@@ -248,7 +190,7 @@ impl Facts {
         })
     }
 
-    fn of(
+    fn issue_status(
         &self,
         planned: &Planned,
         cycle: Option<&[Number]>,
@@ -257,28 +199,26 @@ impl Facts {
     ) -> IssueStatus {
         let number = planned.issue.number;
         let record = self.record(number);
-        let is_open = |need: &Number| self.plan.issues.get(need).is_some_and(|need| self.landing(need).is_none());
-        let waits_for: Vec<_> = self.needs(planned).filter(is_open).collect();
-        let (state, reason, next) = if let Some(landing) = self.landing(planned) {
-            let why = "it is verified, but your uncommitted edits are in its way";
-            let how = || format!("git merge --ff-only --autostash {}", holding_branch(&self.target));
-            if landing.held { (State::Held, Some(why.into()), Some(how())) } else { (State::Landed, None, None) }
-        } else if let Some(skip) = &planned.skip {
-            (State::Skipped, Some(skip.to_string()), None)
-        } else if let Some(park) = self.park(planned) {
-            (State::Parked, Some(record.explain(park)), Some(way_on(park, number)))
-        } else if let Some(proposal) = record.proposal.as_ref().filter(|proposal| proposal.current) {
-            (State::Proposed, proposal.pull.as_ref().map(|pull| pull.url.clone()), None)
-        } else if !waits_for.is_empty() {
-            (State::Waiting, Some(self.explain_wait(&waits_for, cycle)), None)
-        } else if run.is_some_and(|run| run.working.contains(&number)) {
-            (State::Working, record.rework.as_ref().map(ToString::to_string), None)
-        } else if run.is_some_and(|run| run.checking.contains(&number)) {
-            (State::Checking, None, None)
-        } else if record.claimed {
-            (State::Queued, None, None)
-        } else {
-            (State::Ready, record.rework.as_ref().map(ToString::to_string), None)
+        let waits_for: Vec<_> = self.unmet_needs(planned).collect();
+        let phase = self.phase(planned, None);
+        let state = match (self.state(planned, phase), run) {
+            (State::Ready | State::Queued, Some(run)) if run.working.contains(&number) => State::Working,
+            (State::Ready | State::Queued, Some(run)) if run.checking.contains(&number) => State::Checking,
+            (state, _) => state,
+        };
+        let reason = match (phase, state) {
+            (_, State::Held) => Some("it is verified, but your uncommitted edits are in its way".into()),
+            (Phase::Skipped(skip), _) => Some(skip.to_string()),
+            (Phase::Parked(park), _) => Some(record.explain(park)),
+            (Phase::Proposed(proposal), _) => proposal.pull.as_ref().map(|pull| pull.url.clone()),
+            (_, State::Waiting) => Some(self.explain_wait(&waits_for, cycle)),
+            (_, State::Ready | State::Working) => record.rework.as_ref().map(ToString::to_string),
+            _ => None,
+        };
+        let next = match (phase, state) {
+            (_, State::Held) => Some(format!("git merge --ff-only --autostash {}", holding_branch(&self.target))),
+            (Phase::Parked(park), _) => Some(way_on(park, number)),
+            _ => None,
         };
         IssueStatus {
             number,
@@ -297,8 +237,11 @@ impl Facts {
 
     /// Issues that landed, and that have left the backlog since.
     fn closed_since(&self, prices: Option<&Prices>) -> impl Iterator<Item = IssueStatus> {
-        let gone = self.records.values().filter(|record| !self.plan.issues.contains_key(&record.number));
-        gone.filter_map(move |record| {
+        let gone = self
+            .records
+            .iter()
+            .filter(|(key, record)| !self.plan.issues.contains_key(&record.number) && !self.is_removed(key));
+        gone.filter_map(move |(_, record)| {
             Some(IssueStatus {
                 commit: Some(record.landed.as_ref().filter(|landed| landed.target == self.target)?.commit),
                 number: record.number,
@@ -318,7 +261,7 @@ impl Facts {
     fn explain_wait(&self, needs: &[Number], cycle: Option<&[Number]>) -> String {
         let describe = |need: &Number| match &self.plan.issues[need] {
             Planned { skip: Some(skip), .. } => format!("{need} ({skip})"),
-            planned if self.park(planned).is_some() => format!("{need} (parked)"),
+            planned if self.park(&planned.key).is_some() => format!("{need} (parked)"),
             _ => need.to_string(),
         };
         match cycle {

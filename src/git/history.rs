@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::Repository;
 use crate::core::{
     commit::Commit,
+    facts::{History, Landing},
     issue::Key,
     message::TRAILER,
-    status::{History, Landing},
 };
 
 /// The history up to a commit. Keep it, and the next reading goes through only the newer commits.

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Repository, Squash, Store};
+use super::{Repository, Store};
 use crate::core::{
+    candidate::Squash,
     commit::Commit,
     digest::fingerprint,
     issue::{Key, Number},

@@ -4,6 +4,7 @@
 //! that process dies too, its journal lets the next one put the checkout back.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io::{Read, Write},
     path::{Path, PathBuf},
@@ -83,22 +84,40 @@ async fn transact(repository: &Repository, step: &Move) -> Result<Outcome> {
     outcome
 }
 
-async fn update_files(repository: &Repository, step: &Move) -> Result<Outcome> {
+/// What would keep the branch from moving, as far as that can be seen without taking any of git's locks.
+pub async fn obstacle(repository: &Repository, step: &Move) -> Result<Option<String>> {
+    let worktree = repository.worktree_of(&step.branch).await?;
+    let activity = activity_in_the_way(repository, worktree.as_deref(), step).await?;
+    let (None, Some(worktree)) = (&activity, worktree) else { return Ok(activity) };
+    let status = ["--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=no"];
+    let status = Git::new(&worktree, status).text().await?;
+    let edited: HashSet<_> = status.split('\0').filter_map(|entry| entry.get("XY ".len()..)).collect();
+    let changed = changes(&worktree, step).await?.into_iter().map(|change| change.path);
+    let in_the_way: Vec<_> = changed.filter(|path| edited.contains(path.as_str())).collect();
+    Ok((!in_the_way.is_empty()).then(|| format!("you have edited {}", text::list(in_the_way))))
+}
+
+/// What is in the way that git itself would not notice. `worktree` has the branch checked out.
+async fn activity_in_the_way(repository: &Repository, worktree: Option<&Path>, step: &Move) -> Result<Option<String>> {
     if is_being_rebased(repository, &step.branch) {
-        return Ok(Outcome::Blocked("it is being rebased".into()));
+        return Ok(Some("it is being rebased".into()));
     }
-    let Some(worktree) = repository.worktree_of(&step.branch).await? else { return Ok(Outcome::Moved) };
-    let own_git_dir = git_dir_of(&worktree);
-    if ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-apply"]
-        .iter()
-        .any(|name| own_git_dir.join(name).exists())
+    let Some(worktree) = worktree else { return Ok(None) };
+    let git_dir = git_dir_of(worktree);
+    if ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-apply"].iter().any(|name| git_dir.join(name).exists())
     {
-        return Ok(Outcome::Blocked("a merge is in progress".into()));
+        return Ok(Some("a merge is in progress".into()));
     }
-    let in_the_way = untracked_in_the_way(&worktree, &changes(&worktree, step).await?).await?;
-    if !in_the_way.is_empty() {
-        return Ok(Outcome::Blocked(format!("it would overwrite {}", text::list(in_the_way))));
+    let untracked = untracked_in_the_way(worktree, &changes(worktree, step).await?).await?;
+    Ok((!untracked.is_empty()).then(|| format!("it would overwrite {}", text::list(untracked))))
+}
+
+async fn update_files(repository: &Repository, step: &Move) -> Result<Outcome> {
+    let worktree = repository.worktree_of(&step.branch).await?;
+    if let Some(activity) = activity_in_the_way(repository, worktree.as_deref(), step).await? {
+        return Ok(Outcome::Blocked(activity));
     }
+    let Some(worktree) = worktree else { return Ok(Outcome::Moved) };
     let (from, to) = (step.from.to_string(), step.to.to_string());
     let read_tree = |mode| Git::new(&worktree, ["read-tree", "-m", mode, &from, &to]).run();
     if read_tree("-un").await.is_err() {

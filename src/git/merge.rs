@@ -8,6 +8,7 @@ use super::{
     trees::{self, Change, Entry},
 };
 use crate::core::{
+    candidate::Squash,
     commit::Commit,
     message, progress,
     record::{Unmerged, Work},
@@ -16,15 +17,6 @@ use crate::core::{
 const FILE: i32 = 0o100644;
 const MERGE: &str = "Merge the target branch";
 const STAGE_BITS: u16 = 0x3000;
-
-/// What is merged.
-#[derive(Clone)]
-pub struct Squash {
-    pub work: Work,
-    pub log_path: String,
-    /// What the log gains. None if git does not track the log.
-    pub entry: Option<String>,
-}
 
 pub struct Merged {
     /// Without the log's new entry, and with conflict markers if anything is unmerged.

@@ -9,15 +9,16 @@ mod merge;
 mod objects;
 mod parcel;
 mod program;
+mod reflog;
 mod remote;
 mod repository;
 pub mod rules;
 pub mod trees;
 mod trim;
 
-pub use merge::{Merged, Squash};
+pub use merge::Merged;
 pub use objects::{Identity, Objects, Store};
 pub use parcel::{Tags, Wanted};
 pub use program::Git;
-pub use remote::{Login, Remote};
+pub use remote::{Login, Pushed, Remote};
 pub use repository::Repository;

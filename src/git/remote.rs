@@ -6,9 +6,20 @@ use anyhow::{Context, Result};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{Git, Repository};
-use crate::core::commit::Commit;
+use crate::core::{commit::Commit, failure::Failure};
 
 const TIMEOUT: Duration = Duration::from_mins(10);
+/// How git marks a ref that the server itself declined. It does not translate this.
+const REJECTED: &str = "[remote rejected]";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Pushed {
+    Done,
+    /// The branch no longer stood where it was thought to.
+    Stale,
+    /// The server said no, in these words.
+    Refused(String),
+}
 
 #[derive(Clone)]
 pub struct Remote {
@@ -44,6 +55,11 @@ impl Remote {
 
     /// None if the remote has no such branch.
     pub async fn fetch(&self, branch: &str) -> Result<Option<Commit>> {
+        let outage = |error| Failure::transient(format!("cannot reach {}: {error:#}", self.name));
+        Ok(self.fetch_if_moved(branch).await.map_err(outage)?)
+    }
+
+    async fn fetch_if_moved(&self, branch: &str) -> Result<Option<Commit>> {
         let (theirs, ours) = (format!("refs/heads/{branch}"), self.tracking_ref(branch));
         let listed = self.git(&["ls-remote", "--", &self.name, &theirs]).await?;
         let Some(listed) = listed.lines().find_map(|line| line.strip_suffix(&theirs)?.trim().parse().ok()) else {
@@ -62,28 +78,52 @@ impl Remote {
     }
 
     /// Fails if the remote would not let this user push.
-    pub async fn try_push(&self, commit: Commit, branch: &str) -> Result<()> {
-        self.git(&["push", "--dry-run", "--", &self.name, &format!("{commit}:refs/heads/{branch}")]).await.map(drop)
+    pub async fn try_push(&self, commit: Commit) -> Result<()> {
+        let step = format!("{commit}:refs/heads/atoll/probe");
+        self.git(&["push", "--dry-run", "--", &self.name, &step]).await.map(drop)
     }
 
     /// Moves the remote's branch forward from exactly `from`. The lease makes that a compare-and-swap: a plain
     /// push would bring back commits that someone has just taken off. It never drops a commit.
-    pub async fn push(&self, branch: &str, from: Option<Commit>, to: Commit) -> Result<()> {
-        if let Some(from) = from {
-            anyhow::ensure!(
-                self.repository.is_ancestor(from, to).await,
-                "pushing {} would not be a fast-forward",
-                to.short()
-            );
+    pub async fn push(&self, branch: &str, from: Option<Commit>, to: Commit) -> Result<Pushed> {
+        if let Some(from) = from
+            && !self.repository.is_ancestor(from, to).await
+        {
+            return Err(Failure::of_issue(format!("pushing {} would not be a fast-forward", to.short())).into());
         }
+        let Err(error) = self.send(branch, from, to).await else { return Ok(Pushed::Done) };
+
+        // Git exits alike for a lost race, a lost connection and a refusal, so the remote is asked how things stand.
+        let now = self.fetch(branch).await?;
+        let words = format!("{error:#}");
+        if now == Some(to) {
+            Ok(Pushed::Done)
+        } else if now != from {
+            Ok(Pushed::Stale)
+        } else if words.contains(REJECTED) {
+            Ok(Pushed::Refused(servers_words(&words)))
+        } else if self.try_push(to).await.is_ok() {
+            Err(Failure::of_issue(words).into())
+        } else {
+            Err(Failure::transient(words).into())
+        }
+    }
+
+    async fn send(&self, branch: &str, from: Option<Commit>, to: Commit) -> Result<()> {
         // LFS uploads from a hook, and hooks are off.
         if self.repository.git_dir.join("lfs/objects").exists() {
             self.git(&["lfs", "push", &self.name, &to.to_string()]).await?;
         }
         let lease = format!("--force-with-lease=refs/heads/{branch}:{}", from.map(String::from).unwrap_or_default());
         let step = format!("{to}:refs/heads/{branch}");
-        self.git(&["push", "-q", "--no-follow-tags", "--recurse-submodules=no", &lease, "--", &self.name, &step])
-            .await
-            .map(drop)
+        let push = ["push", "-q", "--no-follow-tags", "--recurse-submodules=no", &lease, "--", &self.name, &step];
+        self.git(&push).await.map(drop)
     }
+}
+
+/// What the server said in a failed push, without git's own advice.
+fn servers_words(error: &str) -> String {
+    let said =
+        error.lines().filter_map(|line| Some(line.split_once("remote: ").or(line.split_once(REJECTED))?.1.trim()));
+    said.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("\n")
 }

@@ -9,9 +9,10 @@ use tokio::io::AsyncReadExt;
 use super::Project;
 use crate::{
     core::{
+        facts::Facts,
         issue::Number,
         record::{Park, Request},
-        status::{Controls, Facts, Live},
+        status::{Controls, Live},
         user_error::user_error,
     },
     gateway::{model::Gateway, upstream::Upstream},
@@ -46,7 +47,7 @@ impl Project {
                 "for more work on it, reopen it or file a new issue",
             ));
         }
-        Database::open(&self.repository.state_dir())?.ask(&planned.key, &request(facts.park(planned))?)?;
+        Database::open(&self.repository.state_dir())?.ask(&planned.key, &request(facts.park(&planned.key))?)?;
         Ok(live)
     }
 
@@ -54,7 +55,8 @@ impl Project {
     pub async fn readable_change(&self, number: Number) -> Result<Option<String>> {
         let (facts, _) = self.facts().await?;
         let planned = facts.plan.issues.get(&number).ok_or_else(|| self.no_such_issue(number))?;
-        let (Some(Park::Protected { fingerprint, .. }), Some(work)) = (facts.park(planned), &facts.record(number).work)
+        let (Some(Park::Protected { fingerprint, .. }), Some(work)) =
+            (facts.park(&planned.key), &facts.record(number).work)
         else {
             return Ok(None);
         };

@@ -5,22 +5,27 @@ mod protection;
 pub mod target;
 pub mod tracker;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use self::target::Sighting;
+use self::target::TargetPosition;
 use crate::{
     core::{
         backlog,
         config::{self, AgentKind, Config, Mode, Size},
         digest::fingerprint,
+        facts::Facts,
         issue::{Issue, Number},
-        plan::Plan,
+        plan::{self, Plan},
         progress,
         prompt::Prompter,
-        status::{Facts, Live},
+        record::Park,
+        status::Live,
         text,
         user_error::user_error,
     },
@@ -163,6 +168,10 @@ impl Project {
         backlog::parse(&json).map_err(|error| user_error(format!("{name}: {error}"), hint))
     }
 
+    pub fn backlog_written(&self) -> Option<SystemTime> {
+        self.path(&self.scope.issues_file).metadata().and_then(|file| file.modified()).ok()
+    }
+
     pub fn plan(&self, backlog: Vec<Issue>) -> Plan {
         Plan::new(backlog, &self.config.issues, &self.named)
     }
@@ -200,18 +209,31 @@ impl Project {
         let (target, database) = (self.target().await?, self.database()?);
         let earlier = database.as_ref().map(|database| database.memo::<Reading>("history")).transpose()?.flatten();
         let known_tip = earlier.as_ref().and_then(|reading| reading.tip);
-        let sighting = tokio::spawn({
+        let position = tokio::spawn({
             let (project, target) = (self.clone(), target.clone());
-            async move { target::sight(&project, &target, earlier.unwrap_or_default()).await }
+            async move { project.target_position(&target, earlier.unwrap_or_default()).await }
         });
         let plan = self.checked_plan()?;
-        let Sighting { reading, history, .. } = sighting.await??;
+        let TargetPosition { reading, history, taken_back, .. } = position.await??;
         let mut facts = Facts { target: self.full_name(&target), plan, history, ..Facts::default() };
         let Some(database) = database else { return Ok((facts, None)) };
-        if reading.tip != known_tip {
-            _ = database.set_memo("history", &reading);
+        if reading.tip != known_tip
+            && let Err(error) = database.set_memo("history", &reading)
+        {
+            tracing::debug!("the history is not cached: {error:#}");
         }
         facts.records = database.records()?;
+        for (key, _) in taken_back {
+            if let Some(record) = facts.records.get_mut(&key).filter(|record| record.claimed) {
+                record.park(Park::Removed);
+            }
+        }
+        let undelivered = facts.undelivered();
+        if !undelivered.is_empty() {
+            let mut backlog = self.backlog()?;
+            plan::restore_needed(&mut backlog, undelivered);
+            facts.plan = self.plan(backlog);
+        }
         for pending in database.pending()? {
             facts.records.entry(pending.key).or_default().grant(&pending.request);
         }

@@ -49,8 +49,8 @@ async fn provisioner(
 ) -> Result<std::sync::Arc<Provisioner>> {
     project.repository.fetch_files(commit).await?;
     let progress = |text| events.notice(text);
-    let base = backend.prepare(super::source(project).await?, false, &progress).await?;
-    Provisioner::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events).await
+    let base = backend.prepare(super::image_source(project).await?, false, &progress).await?;
+    Provisioner::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events, 1).await
 }
 
 /// Returns the command's exit status.
@@ -85,9 +85,10 @@ pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &Cancel
         let base =
             provisioner.store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
         let work = Work { head, ..Work::at(base.unwrap_or(committed)) };
-        match provisioner.provision(sandbox, &Placement::new(&work, "atoll/exec"), stop).await? {
-            (sandbox, None) => Ok(sandbox),
-            (_, Some(Ran { failure, output, .. })) => bail!("the command {}\n{output}", failure.unwrap_or_default()),
+        let (sandbox, readiness) = provisioner.provision(sandbox, &Placement::new(&work, "atoll/exec"), stop).await?;
+        match readiness.failure() {
+            None => Ok(sandbox),
+            Some(Ran { failure, output, .. }) => bail!("the command {}\n{output}", failure.unwrap_or_default()),
         }
     };
     let status = match stop.run_until_cancelled(provisioned).await {

@@ -2,11 +2,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Weak},
 };
 
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -35,16 +36,14 @@ struct Stock {
     given_up: usize,
 }
 
-fn lock(stock: &Mutex<Stock>) -> MutexGuard<'_, Stock> {
-    stock.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Stock {
     fn hand_out(&mut self) {
         self.takers.retain(|taker| !taker.is_closed());
         let count = self.takers.len().min(self.ready.len());
         for (taker, sandbox) in self.takers.drain(..count).zip(self.ready.drain(..count)) {
-            _ = taker.send(sandbox);
+            if taker.send(sandbox).is_err() {
+                tracing::debug!("a sandbox is removed, since its taker has just gone");
+            }
         }
     }
 
@@ -72,7 +71,7 @@ impl Pool {
             stock.starting.push(AbortOnDropHandle::new(tokio::spawn(async move {
                 let sandbox = provisioner.fresh(agent.as_ref()).await;
                 let Some(stock) = shared.upgrade() else { return };
-                let mut stock = lock(&stock);
+                let mut stock = stock.lock();
                 if let Some(place) = stock.starting.iter().position(|task| task.as_ref().id() == tokio::task::id()) {
                     stock.starting.remove(place).detach();
                     stock.ready.push_back(sandbox);
@@ -84,12 +83,12 @@ impl Pool {
     }
 
     pub fn ready(&self) -> usize {
-        let stock = lock(&self.stock);
+        let stock = self.stock.lock();
         stock.ready.len() + stock.given_up
     }
 
     pub fn take(&self) -> Spare {
-        let (mut stock, (taker, sandbox)) = (lock(&self.stock), oneshot::channel());
+        let (mut stock, (taker, sandbox)) = (self.stock.lock(), oneshot::channel());
         if stock.ready.is_empty() {
             stock.given_up = stock.given_up.saturating_sub(1);
         }
@@ -99,8 +98,8 @@ impl Pool {
     }
 
     /// Keeps at least `count` in hand, or with 0 none.
-    pub fn stock(&self, count: usize) {
-        let mut stock = lock(&self.stock);
+    pub fn keep_spares(&self, count: usize) {
+        let mut stock = self.stock.lock();
         if count == 0 {
             stock.drop_spares();
             stock.given_up = 0;
@@ -115,7 +114,7 @@ async fn make_room(provisioner: Arc<Provisioner>, stock: Weak<Mutex<Stock>>, cha
     loop {
         provisioner.backend.crowded().await;
         let Some(stock) = stock.upgrade() else { return };
-        let mut stock = lock(&stock);
+        let mut stock = stock.lock();
         stock.given_up += stock.drop_spares();
         changed.notify_one();
     }

@@ -13,7 +13,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::core::{
     issue::Key,
-    record::{Record, Request},
+    record::{PendingRequest, Record, Request},
+    status::Controls,
     user_error::user_error,
 };
 
@@ -31,22 +32,15 @@ const SCHEMA: &str = "
 /// Format 2 has several kinds of objection to a change, where format 1 had only conflict markers.
 const FROM_FORMAT_1: &str = "
     BEGIN IMMEDIATE;
-    UPDATE records SET json = json_set(json, '$.rework', json_object(
+    UPDATE records SET json = json_set(json, '$.setback', json_object(
         'kind', 'objections',
-        'objections', json_array(json_object('kind', 'markers', 'paths', json -> '$.rework.paths')),
+        'objections', json_array(json_object('kind', 'markers', 'paths', json -> '$.setback.paths')),
         'fingerprint', ''
-    )) WHERE json ->> '$.rework.kind' = 'markers';
+    )) WHERE json ->> '$.setback.kind' = 'markers';
     PRAGMA user_version = 2;
     COMMIT;";
 
 pub struct Database(Connection);
-
-/// A person's request, which waits in the database until a coordinator takes it.
-pub struct Pending {
-    pub id: i64,
-    pub key: Key,
-    pub request: Request,
-}
 
 impl Database {
     pub fn open(state_dir: &Path) -> Result<Self> {
@@ -88,9 +82,9 @@ impl Database {
         Ok(())
     }
 
-    pub fn pending(&self) -> Result<Vec<Pending>> {
+    pub fn pending(&self) -> Result<Vec<PendingRequest>> {
         let pending = |row: &rusqlite::Row| {
-            Ok(Pending {
+            Ok(PendingRequest {
                 id: row.get(0)?,
                 key: Key(row.get(1)?),
                 request: serde_json::from_str(row.get_ref(2)?.as_str()?)?,
@@ -99,8 +93,14 @@ impl Database {
         self.0.prepare_cached("SELECT id, key, json FROM requests ORDER BY id")?.query_and_then([], pending)?.collect()
     }
 
-    pub fn settle(&self, request: &Pending) -> Result<()> {
-        Ok(self.0.execute("DELETE FROM requests WHERE id = ?", [request.id]).map(drop)?)
+    /// All that people have asked of a coordinator.
+    pub fn people(&self) -> Result<(Controls, Vec<PendingRequest>)> {
+        Ok((self.memo("controls")?.unwrap_or_default(), self.pending()?))
+    }
+
+    pub fn remove_request(&self, id: i64) -> Result<()> {
+        self.0.execute("DELETE FROM requests WHERE id = ?", [id])?;
+        Ok(())
     }
 
     /// A fact about the repository or the run, not about one issue.

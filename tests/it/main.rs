@@ -15,7 +15,6 @@ mod gateway;
 mod input;
 mod kubernetes;
 mod own_work;
-mod promises;
 mod repositories;
 mod sandboxes;
 mod serve;

@@ -25,11 +25,7 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use super::board::Board;
 use crate::{
-    core::{
-        config::WebUrl,
-        event::EventKind,
-        status::{Facts, Status},
-    },
+    core::{config::WebUrl, event::EventKind, facts::Facts, status::Status},
     events::Events,
     events::Feed,
     project::Project,

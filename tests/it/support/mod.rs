@@ -8,7 +8,6 @@ pub mod gitea;
 pub mod model;
 pub mod repo;
 pub mod server;
-pub mod simulation;
 pub mod stage;
 
 /// What `main` does for the binary: reqwest builds no client without it.

@@ -5,6 +5,7 @@ use git2::Oid;
 
 use crate::{
     core::{
+        candidate::Findings,
         commit::Commit,
         digest::fingerprint,
         objection::{
@@ -25,20 +26,11 @@ use crate::{
 /// A change, as it would land.
 #[derive(Clone)]
 pub struct MergedChange {
-    pub onto: Oid,
+    pub onto: Commit,
     pub tree: Oid,
     /// The commit of the target that the work stands on, and those that it stood on before.
     pub base: Commit,
     pub earlier_bases: Vec<Commit>,
-}
-
-pub struct Findings {
-    pub objections: Vec<Objection>,
-    /// Names the content that is objected to.
-    pub objected_to: String,
-    pub protected: Vec<String>,
-    /// Names all the content that needs approval, so that an approval covers exactly that.
-    pub fingerprint: String,
 }
 
 /// What can be told from the objects alone.
@@ -100,7 +92,8 @@ fn fingerprint_of(changes: &[Change], places: &[String]) -> String {
 }
 
 fn first_look(objects: &Objects, rules: &Protected, merged_change: &MergedChange) -> Result<FirstLook> {
-    let changes = objects.tree_changes(Some(merged_change.onto), merged_change.tree)?;
+    let onto = objects.tree_of(merged_change.onto)?;
+    let changes = objects.tree_changes(Some(onto), merged_change.tree)?;
     let base = objects.tree_of(merged_change.base)?;
     // A commit that the target has dropped is nobody's landed work.
     let earlier =
@@ -124,18 +117,13 @@ fn first_look(objects: &Objects, rules: &Protected, merged_change: &MergedChange
             added.push(AddedFile { path, is_machine_code: new.starts_with(b"\x7fELF") });
         }
     }
-    let target_has = |path: &str| objects.entry(merged_change.onto, path).is_ok_and(|entry| entry.is_some());
+    let target_has = |path: &str| objects.entry(onto, path).is_ok_and(|entry| entry.is_some());
     let paths = names(changes.iter());
     Ok(FirstLook {
         build_output: build_output::find(&added, target_has),
-        ignore_files: RuleFiles::extract(objects, &[merged_change.onto], ".gitignore", &paths)?,
+        ignore_files: RuleFiles::extract(objects, &[onto], ".gitignore", &paths)?,
         // A change can put a path under a filter, but it cannot take one out from under it.
-        attribute_files: RuleFiles::extract(
-            objects,
-            &[merged_change.tree, merged_change.onto],
-            ".gitattributes",
-            &paths,
-        )?,
+        attribute_files: RuleFiles::extract(objects, &[merged_change.tree, onto], ".gitattributes", &paths)?,
         changes,
         markers,
         undone,

@@ -1,0 +1,193 @@
+//! The checks that the merge queue has asked for: running them, trying again when one cannot run, and spotting a flaky
+//! suite.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::Timestamp;
+
+use super::{
+    CheckResult, CheckSpec, Effect, FailedCheck, Job, JobId,
+    context::{Context, free_lane},
+};
+use crate::core::{
+    commit::Commit,
+    event::{EventKind, Verdict},
+    failure::{Decision, Failure, FailureKind, Retries},
+    issue::{Key, Number},
+    queue::Id,
+    text,
+};
+
+/// About what it costs to start and remove a container, in seconds of CPU.
+const CONTAINER_COST: f64 = 0.25;
+/// After this many failures that held up, the suite is taken to be steady, and only some are run again.
+const TRUSTED_FAILURES: u32 = 3;
+
+struct Check {
+    spec: CheckSpec,
+    /// Empty for a check of the target.
+    issues: Vec<Number>,
+    lane: usize,
+    began: Timestamp,
+    attempt: Attempt,
+    retries: Retries,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    Running(JobId),
+    DueAt(Timestamp),
+}
+
+/// A check that failed, and that the queue has yet to act on.
+pub struct RedCheck {
+    pub spec: CheckSpec,
+    pub failure: FailedCheck,
+}
+
+/// A check's verdict, for the queue.
+pub struct Checked {
+    pub id: Id,
+    pub passed: bool,
+    pub is_of_target: bool,
+}
+
+#[derive(Default)]
+pub struct Checks {
+    open: BTreeMap<Id, Check>,
+    red: HashMap<Id, RedCheck>,
+    /// Second runs of checks that an issue was blamed for, each with the output of the first.
+    second_opinions: HashMap<JobId, String>,
+    blames: u32,
+    /// An outage keeps checks from running, and people have been told.
+    is_paused: bool,
+    /// The telling line of each check that failed and then passed on one commit.
+    flaky: BTreeSet<String>,
+    /// The CPU time of the last check that passed, and the least time that any took.
+    cost: Option<(f64, f64)>,
+}
+
+impl Checks {
+    pub fn issues(&self) -> impl Iterator<Item = Number> {
+        self.open.values().flat_map(|check| check.issues.iter().copied())
+    }
+
+    pub fn flaky(&self) -> Vec<String> {
+        self.flaky.iter().cloned().collect()
+    }
+
+    /// This goes by the least time, not the last: on a busy machine a check takes longer, and would seem to need less.
+    pub fn cpus_per_check(&self) -> f64 {
+        self.cost.map_or(1.0, |(cpu, seconds)| (cpu + CONTAINER_COST) / (seconds + CONTAINER_COST))
+    }
+
+    pub fn start(
+        &mut self,
+        cx: &mut Context,
+        id: Id,
+        base: Commit,
+        commit: Commit,
+        issues: Vec<Number>,
+        key: Option<Key>,
+    ) {
+        // A red target stops all landing, and a suite that has flaked once will do so again.
+        let has_second_chance = issues.is_empty() || !self.flaky.is_empty();
+        let spec = CheckSpec { base, commit, has_second_chance, keep_output_for: key };
+        let lane = free_lane(self.open.values().map(|check| check.lane));
+        cx.emit(None, EventKind::CheckStarted { commit, issues: issues.clone(), lane });
+        let attempt = Attempt::Running(cx.start(Job::Check(spec.clone())));
+        self.open.insert(id, Check { spec, issues, lane, began: cx.now(), attempt, retries: Retries::default() });
+    }
+
+    pub fn retry_due(&mut self, cx: &mut Context) {
+        for check in self.open.values_mut() {
+            if matches!(check.attempt, Attempt::DueAt(at) if at <= cx.now()) {
+                check.attempt = Attempt::Running(cx.start(Job::Check(check.spec.clone())));
+            }
+        }
+    }
+
+    pub fn cancel(&mut self, cx: &mut Context, id: Id) {
+        self.red.remove(&id);
+        if let Some(Check { attempt: Attempt::Running(job), .. }) = self.close(cx, id, Verdict::Cancelled) {
+            cx.push(Effect::Cancel(job));
+        }
+    }
+
+    pub fn cancel_all(&mut self, cx: &mut Context) {
+        for id in self.open.keys().copied().collect::<Vec<_>>() {
+            self.cancel(cx, id);
+        }
+    }
+
+    /// None if the result is no verdict: the check was cancelled, will be tried again, or was a second opinion.
+    pub fn ended(&mut self, cx: &mut Context, job: JobId, result: Result<CheckResult, Failure>) -> Option<Checked> {
+        if let Some(first_output) = self.second_opinions.remove(&job) {
+            if result.is_ok_and(|result| result.failure.is_none()) {
+                self.note_flake(cx, &first_output);
+            }
+            return None;
+        }
+        let (&id, check) = self.open.iter_mut().find(|(_, check)| check.attempt == Attempt::Running(job))?;
+        let result = match result {
+            Ok(result) => result,
+            Err(failure) => match cx.decide(&failure, &mut check.retries, None) {
+                Decision::RetryAt(at) => {
+                    check.attempt = Attempt::DueAt(at);
+                    if failure.kind == FailureKind::Transient && !std::mem::replace(&mut self.is_paused, true) {
+                        cx.emit(None, EventKind::LandingPaused { reason: failure.cause });
+                    }
+                    return None;
+                }
+                Decision::GiveUp => {
+                    let failure = FailedCheck { ending: "kept breaking its sandbox".into(), output: failure.cause };
+                    CheckResult { failure: Some(failure), ..CheckResult::default() }
+                }
+                Decision::Halt => return None,
+            },
+        };
+        self.is_paused = false;
+        let passed = result.failure.is_none();
+        let check = self.close(cx, id, if passed { Verdict::Passed } else { Verdict::Failed })?;
+        if let Some(output) = &result.flake {
+            self.note_flake(cx, output);
+        }
+        if let Some(failure) = result.failure {
+            self.red.insert(id, RedCheck { spec: check.spec, failure });
+        } else {
+            let least = self.cost.map_or(result.seconds, |(_, least)| least.min(result.seconds));
+            self.cost = Some((result.cpu_seconds, least));
+        }
+        Some(Checked { id, passed, is_of_target: check.issues.is_empty() })
+    }
+
+    pub fn take_red(&mut self, id: Id) -> Option<RedCheck> {
+        self.red.remove(&id)
+    }
+
+    /// Now and then, runs a check that an issue was blamed for once more. The repair does not wait for this: it only
+    /// finds out whether the suite is flaky.
+    pub fn seek_second_opinion(&mut self, cx: &mut Context, red: &RedCheck) {
+        self.blames += 1;
+        if self.flaky.is_empty() && (self.blames <= TRUSTED_FAILURES || self.blames.is_multiple_of(TRUSTED_FAILURES)) {
+            let job = cx.start(Job::Check(CheckSpec { keep_output_for: None, ..red.spec.clone() }));
+            self.second_opinions.insert(job, red.failure.output.clone());
+        }
+    }
+
+    fn close(&mut self, cx: &mut Context, id: Id, verdict: Verdict) -> Option<Check> {
+        let check = self.open.remove(&id)?;
+        let seconds = cx.now().duration_since(check.began).as_secs_f64();
+        let (commit, issues, lane) = (check.spec.commit, check.issues.clone(), check.lane);
+        cx.emit(None, EventKind::CheckEnded { commit, issues, lane, verdict, seconds });
+        Some(check)
+    }
+
+    fn note_flake(&mut self, cx: &mut Context, output: &str) {
+        let evidence = text::evidence(output);
+        cx.warn_once(format!(
+            "The check is flaky: it failed and then passed on one commit ({evidence}). Failures now get a second run."
+        ));
+        self.flaky.insert(evidence);
+    }
+}

@@ -1,0 +1,204 @@
+//! Everything that a run can do.
+
+use std::sync::Arc;
+
+use jiff::{Timestamp, civil::Date};
+
+use super::Halt;
+use crate::core::{
+    candidate::{Squash, Submission},
+    checkpoint::Saved,
+    commit::Commit,
+    event::EventKind,
+    issue::{Issue, Key, Number},
+    record::{Record, Work},
+    status::{Live, Summary},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct JobId(pub u64);
+
+/// Effects are carried out in order, and a save finishes before the effect after it starts.
+#[derive(Debug)]
+pub enum Effect {
+    Save(Key, Box<Record>),
+    /// Saves the tokens that have been spent on this day.
+    SaveDay(Date, u64),
+    /// Takes a person's request off the list of those that wait.
+    RemoveRequest(i64),
+    /// Lets `atoll status` see what only this process knows.
+    Publish(Live),
+    Emit(Option<Number>, EventKind),
+
+    Start(JobId, Box<Job>),
+    /// Ends a job soon. It still reports its end, and a [`Job::Work`] makes a checkpoint first.
+    Cancel(JobId),
+    /// Has a [`Job::Work`] run one more iteration.
+    Iterate(JobId, IterationSpec),
+    /// Tells a [`Job::Work`] that there is no further iteration for it.
+    Release(JobId),
+    AnswerTool {
+        call_id: u64,
+        answer: Result<String, String>,
+    },
+    /// Says how many sandboxes to start ahead of need, and on which commit.
+    KeepSpares(Spares),
+
+    /// The last effect of a run. No job is running.
+    End(Box<Outcome>),
+}
+
+/// Work that takes time. Each job ends in exactly one [`Input`](super::Input), whatever happens to it.
+#[derive(Debug)]
+pub enum Job {
+    /// Gives an issue a sandbox, and runs the iterations that the engine grants in it.
+    Work(Assignment),
+    /// Squashes each issue onto `base`, and inspects it.
+    Build {
+        base: Commit,
+        tip: Commit,
+        submissions: Vec<Submission>,
+    },
+    Check(CheckSpec),
+    /// Moves the target, or the holding branch if the user is in the way.
+    Land {
+        to: Commit,
+    },
+    /// Sees whether someone else has moved the target, and whether it still has the `merged` commits.
+    ReadTarget {
+        merged: Vec<Commit>,
+    },
+    /// Reads the tracker's open issues, and these pull requests.
+    Poll {
+        pulls: Vec<(Key, u64)>,
+    },
+    /// Reads the backlog and plans it. `open` is the tracker's word on which issues are open.
+    ReadBacklog {
+        open: Option<Arc<Vec<Issue>>>,
+        undelivered: Vec<Issue>,
+    },
+    UpdateTracker {
+        number: Number,
+        update: TrackerUpdate,
+    },
+    /// Fetches an issue's branch from the remote, to see whether a person has pushed to it.
+    CompareBranch(Comparison),
+    /// Pushes the work to the issue's branch, and opens or updates its pull request.
+    PushProposal(ProposalPush),
+    /// Keeps one pull request open that adds these entries to the log.
+    ProposeNotes {
+        tip: Commit,
+        entries: Vec<LogEntry>,
+    },
+    /// Puts unlanded work on the issue's branch in the user's repository.
+    OfferBranch {
+        number: Number,
+        key: Key,
+        work: Work,
+    },
+    /// Removes what a landed issue no longer needs. `append` is its entry for a log that git does not track, and the
+    /// length that this log had when the issue landed.
+    CleanUp {
+        number: Number,
+        key: Key,
+        append: Option<(String, u64)>,
+    },
+    /// Collects old objects, and refreshes the snapshot if that will pay.
+    Maintain(Maintenance),
+}
+
+#[derive(Debug)]
+pub struct Assignment {
+    pub number: Number,
+    pub key: Key,
+    pub squash: Squash,
+    pub saved: Vec<Saved>,
+    pub tip: Commit,
+    /// The tip must be merged in before the first iteration.
+    pub is_behind: bool,
+}
+
+/// Leave to run one iteration.
+#[derive(Debug)]
+pub struct IterationSpec {
+    pub number: u32,
+    pub prompt: String,
+    /// The issue's own entry at the end of the log, if the agent may reword it.
+    pub own_entry: Option<String>,
+    pub tokens: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct CheckSpec {
+    pub base: Commit,
+    pub commit: Commit,
+    /// A failure counts only if it happens twice.
+    pub has_second_chance: bool,
+    /// The issue whose repair would read the whole output.
+    pub keep_output_for: Option<Key>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TrackerUpdate {
+    Taken,
+    /// `id` names the comment, so that it is never posted twice.
+    Parked {
+        id: String,
+        text: String,
+    },
+    Landed {
+        id: String,
+        text: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    pub number: Number,
+    pub key: Key,
+    pub squash: Squash,
+    /// The branch has nothing new if this commit holds all of it.
+    pub ours: Commit,
+    /// Where the branch stood when its open pull request was last seen. None if it has no open one.
+    pub last_seen: Option<Commit>,
+    pub tip: Commit,
+}
+
+#[derive(Debug)]
+pub struct ProposalPush {
+    pub number: Number,
+    pub work: Work,
+    /// Where the branch stands. None if it does not exist.
+    pub from: Option<Commit>,
+    pub title: String,
+    pub body: String,
+}
+
+#[derive(Debug)]
+pub struct Maintenance {
+    pub tip: Commit,
+    /// How many issues have yet to get a sandbox. None if no more will be needed.
+    pub unstarted: Option<usize>,
+    /// Nothing in flight needs an object that was made before this and that no ref holds.
+    pub unused_since: Timestamp,
+}
+
+#[derive(Clone, Debug)]
+pub struct LogEntry {
+    pub number: Number,
+    pub key: Key,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spares {
+    pub tip: Commit,
+    pub workers: usize,
+    pub verifiers: usize,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub summary: Summary,
+    pub halt: Option<Halt>,
+}

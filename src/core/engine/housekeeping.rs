@@ -1,0 +1,138 @@
+//! What follows a landing: the notes join the log, branches and old objects go, and the snapshot follows the tip. Each
+//! step is derived from the records, so one that a crash cut off is simply taken again.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use jiff::{Timestamp, tz::TimeZone};
+
+use super::{
+    Job, JobId, LogEntry, Maintenance,
+    context::Context,
+    issues::{Handle, Issues},
+};
+use crate::core::{commit::Commit, failure::Failure, issue::Key, progress};
+
+/// No ref holds a checkpoint while it arrives, which takes far less than this.
+const OBJECT_GRACE: Duration = Duration::from_mins(10);
+
+#[derive(Default)]
+pub struct Housekeeping {
+    /// Landed issues with loose ends, in the order in which their notes join the log. The first may have a job.
+    to_clean: VecDeque<Handle>,
+    cleaning: Option<JobId>,
+    proposing_notes_since: Option<Timestamp>,
+    /// The tip that maintenance last ran for.
+    maintained: Option<Commit>,
+    is_maintaining: bool,
+}
+
+impl Housekeeping {
+    pub fn note_changed(&mut self, issues: &Issues, keys: &BTreeSet<Key>) {
+        let mut landed = Vec::new();
+        for key in keys {
+            if let Some(landing) = issues.record(key).landed.as_ref().filter(|landing| landing.loose_ends) {
+                landed.push((landing.at, issues.handle_of(key)));
+            }
+        }
+        landed.sort_by_key(|(at, issue)| (*at, issue.number));
+        for (_, issue) in landed {
+            if !self.to_clean.contains(&issue) {
+                self.to_clean.push_back(issue);
+            }
+        }
+    }
+
+    pub fn clean_up(&mut self, cx: &mut Context, issues: &Issues) {
+        while self.cleaning.is_none()
+            && let Some(issue) = self.to_clean.front()
+        {
+            let record = issues.record(&issue.key);
+            let Some(landed) = &record.landed else {
+                // It has been taken up again since.
+                self.to_clean.pop_front();
+                continue;
+            };
+            let entry = progress::entry(&record.notes, issue.number, cx.settings().date(landed.at));
+            let append = landed.log_length.map(|length| (entry, length));
+            self.cleaning = Some(cx.start(Job::CleanUp { number: issue.number, key: issue.key.clone(), append }));
+        }
+    }
+
+    pub fn cleaned_up(&mut self, cx: &mut Context, issues: &mut Issues, result: Result<Option<u64>, Failure>) {
+        self.cleaning = None;
+        let Some(issue) = self.to_clean.pop_front() else { return };
+        match result {
+            Ok(log_length) => {
+                if let Some(length) = log_length {
+                    issues.set_log_length(length);
+                }
+                issues.update(cx, &issue, |record| {
+                    if let Some(landed) = &mut record.landed {
+                        landed.loose_ends = false;
+                        landed.log_length = None;
+                    }
+                });
+            }
+            Err(failure) => cx.warn(issue.number, format!("it has landed, and the next run will tidy up: {failure}")),
+        }
+    }
+
+    /// Pull requests do not carry their notes, so one more pull request adds those of merged issues to the log.
+    pub fn propose_notes(&mut self, cx: &mut Context, issues: &Issues, tip: Commit) {
+        let mut merged = Vec::new();
+        for (key, record) in &issues.facts().records {
+            if let Some(landed) =
+                record.landed.as_ref().filter(|landed| landed.unlogged && !issues.facts().is_removed(key))
+            {
+                // The entry must read the same on every machine and in every run.
+                let text = progress::entry(&record.notes, record.number, TimeZone::UTC.to_datetime(landed.at).date());
+                merged.push((landed.at, LogEntry { number: record.number, key: key.clone(), text }));
+            }
+        }
+        merged.sort_by_key(|(at, entry)| (*at, entry.number));
+        if !merged.is_empty() && self.proposing_notes_since.is_none() {
+            self.proposing_notes_since = Some(cx.now());
+            cx.start(Job::ProposeNotes { tip, entries: merged.into_iter().map(|(_, entry)| entry).collect() });
+        }
+    }
+
+    pub fn notes_proposed(&mut self, cx: &mut Context, issues: &mut Issues, result: Result<Vec<Key>, Failure>) {
+        self.proposing_notes_since = None;
+        let logged = result.unwrap_or_else(|failure| {
+            cx.warn_once(format!("The notes of merged issues are kept, but could not be proposed: {failure}"));
+            Vec::new()
+        });
+        for key in logged {
+            issues.update(cx, &issues.handle_of(&key), |record| {
+                if let Some(landed) = &mut record.landed {
+                    landed.unlogged = false;
+                }
+            });
+        }
+    }
+
+    /// Starts maintenance once for each tip but the first, whose snapshot the run began with.
+    pub fn maintain(&mut self, cx: &mut Context, issues: &Issues, tip: Commit) {
+        if !self.is_maintaining && *self.maintained.get_or_insert(tip) != tip {
+            let unstarted = issues.schedule().unstarted();
+            let has_more = unstarted > 0 || cx.settings().is_server();
+            let in_use_since = [issues.oldest_in_queue(), self.proposing_notes_since].into_iter().flatten().min();
+            let unused_since = in_use_since.unwrap_or(cx.now()) - OBJECT_GRACE;
+            cx.start(Job::Maintain(Maintenance { tip, unstarted: has_more.then_some(unstarted), unused_since }));
+            self.maintained = Some(tip);
+            self.is_maintaining = true;
+        }
+    }
+
+    /// Returns whether the snapshot was rebuilt from nothing.
+    pub fn maintained(&mut self, cx: &mut Context, result: Result<bool, Failure>) -> bool {
+        self.is_maintaining = false;
+        result.unwrap_or_else(|failure| {
+            cx.warn_once(format!("Housekeeping failed, and work goes on without it: {failure}"));
+            false
+        })
+    }
+}

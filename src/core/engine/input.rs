@@ -1,0 +1,194 @@
+//! Everything that can happen to a run.
+
+use std::sync::Arc;
+
+use super::{JobId, ToolCall};
+use crate::core::{
+    candidate::Candidate,
+    commit::Commit,
+    facts::History,
+    failure::Failure,
+    issue::{Issue, Key},
+    plan::Plan,
+    pull::Pull,
+    record::{IterationResult, PendingRequest, Work},
+    status::Controls,
+    usage::Usage,
+};
+
+/// How a job ended.
+pub type Ended<T> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Input {
+    /// The run begins. This is the first input.
+    Start,
+    /// Time has passed, so a retry or a poll may be due.
+    Tick,
+    /// The run must end before its backlog does.
+    Halt(Halt),
+
+    /// What people have asked for, as the database holds it now.
+    People {
+        controls: Controls,
+        requests: Vec<PendingRequest>,
+    },
+    BacklogFileChanged,
+    /// This many checks could begin at once.
+    VerifiersReady(usize),
+
+    /// From a [`Job::Work`](super::Job::Work), which then waits for an iteration or for its release.
+    SandboxReady(JobId, ReadySandbox),
+    /// The same, after each iteration.
+    IterationEnded(JobId, Box<IterationResult>),
+    /// The job's agent has had a reply from the model.
+    Spent(JobId, Usage),
+    /// The job's agent has called a tool, and waits for the answer to `call_id`.
+    ToolCalled {
+        job: JobId,
+        call_id: u64,
+        call: ToolCall,
+    },
+
+    // Each job ends in exactly one of the following, in the order in which `Job` lists them.
+    WorkEnded(JobId, Ended<()>),
+    Built(JobId, Ended<Candidate>),
+    Checked(JobId, Ended<CheckResult>),
+    LandingEnded(JobId, Ended<LandingResult>),
+    TargetRead(JobId, Ended<TargetReading>),
+    Polled(JobId, Ended<Poll>),
+    BacklogRead(JobId, Ended<Plan>),
+    TrackerUpdated(JobId, Ended<Delivery<()>>),
+    BranchCompared(JobId, Ended<RemoteBranch>),
+    ProposalPushed(JobId, Ended<Delivery<Pull>>),
+    /// The issues whose notes the target's log has by now.
+    NotesProposed(JobId, Ended<Vec<Key>>),
+    BranchOffered(JobId, Ended<()>),
+    /// The length of the log afterwards, if the job appended to it.
+    CleanedUp(JobId, Ended<Option<u64>>),
+    /// Whether the snapshot was rebuilt from nothing.
+    Maintained(JobId, Ended<bool>),
+}
+
+impl Input {
+    /// The job that this input ends.
+    pub fn ended_job(&self) -> Option<JobId> {
+        match self {
+            Self::WorkEnded(job, _)
+            | Self::Built(job, _)
+            | Self::Checked(job, _)
+            | Self::LandingEnded(job, _)
+            | Self::TargetRead(job, _)
+            | Self::Polled(job, _)
+            | Self::BacklogRead(job, _)
+            | Self::TrackerUpdated(job, _)
+            | Self::BranchCompared(job, _)
+            | Self::ProposalPushed(job, _)
+            | Self::NotesProposed(job, _)
+            | Self::BranchOffered(job, _)
+            | Self::CleanedUp(job, _)
+            | Self::Maintained(job, _) => Some(*job),
+            _ => None,
+        }
+    }
+}
+
+/// Why a run ends before its backlog does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Halt {
+    Interrupted,
+    Failed(Failure),
+}
+
+#[derive(Debug)]
+pub struct ReadySandbox {
+    /// What is checked out: the issue's work, with a person's commits and the target merged in where that was due.
+    pub work: Work,
+    /// The target has yet to be merged in, because another merge is unresolved.
+    pub is_behind: bool,
+    /// Why `setup` or `prepare` failed, if one did. The agent may be the one to fix that.
+    pub setup_error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CheckResult {
+    /// None if it passed.
+    pub failure: Option<FailedCheck>,
+    /// The output of a first run that failed, if a second one passed.
+    pub flake: Option<String>,
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FailedCheck {
+    /// Words that follow "the check".
+    pub ending: String,
+    pub output: String,
+}
+
+#[derive(Debug)]
+pub enum LandingResult {
+    Landed,
+    /// The user is in the middle of something, so the work waits on the holding branch. This says what.
+    Held(String),
+    /// Someone else moved the target first.
+    Overtaken(TargetState),
+    /// The remote said no, in these words.
+    Refused(String),
+}
+
+/// What a server made of something that was sent to it.
+#[derive(Debug)]
+pub enum Delivery<T> {
+    Accepted(T),
+    Refused(String),
+}
+
+/// Where the target stands.
+#[derive(Clone, Debug)]
+pub struct TargetState {
+    /// What the next candidate builds on. It is ahead of the branch while verified work is held.
+    pub tip: Commit,
+    pub history: History,
+    /// The shared log, as far as it has landed.
+    pub log: String,
+    /// The tip that was reported before is not behind this one.
+    pub is_rewritten: bool,
+    /// Held work that the user took onto their branch, and then reset away.
+    pub taken_back: Vec<(Key, Commit)>,
+}
+
+#[derive(Debug, Default)]
+pub struct TargetReading {
+    /// None if nothing has changed.
+    pub state: Option<TargetState>,
+    /// Those of the commits that were asked about which the target does not have.
+    pub missing: Vec<Commit>,
+}
+
+#[derive(Debug, Default)]
+pub struct Poll {
+    /// None if there is a remote but no tracker.
+    pub open: Option<Arc<Vec<Issue>>>,
+    pub pulls: Vec<PolledPull>,
+}
+
+#[derive(Debug)]
+pub struct PolledPull {
+    pub key: Key,
+    pub number: u64,
+    /// None if it has been deleted.
+    pub pull: Ended<Option<Pull>>,
+}
+
+/// An issue's branch on the remote, compared with Atoll's own work.
+#[derive(Debug)]
+pub struct RemoteBranch {
+    /// None if there is no such branch.
+    pub head: Option<Commit>,
+    /// The work together with the commits that the branch has beyond it, if it has any.
+    pub advanced: Option<Work>,
+    /// Where that work conflicts with the tip.
+    pub conflicts: Vec<String>,
+}

@@ -1,0 +1,310 @@
+//! The engine decides everything in a run, and does nothing itself: it has no I/O, no clock and no threads. Each
+//! [`Input`] says what happened, and the [`Effect`]s that come back say what to do.
+//!
+//! An issue passes through these parts in turn:
+//!
+//! 1. [`workers`] gives it a sandbox, and grants its agent iterations within the [`budget`].
+//! 2. [`verify`] takes its claim through the merge queue and its [`checks`].
+//! 3. [`target`] lands the verified commit, or [`pulls`] proposes it and waits for people.
+//! 4. [`housekeeping`] tidies up, and [`sync`] tells the tracker.
+//!
+//! [`issues`] holds its record and its phase throughout. This file routes each input to its part, and `routes.rs` has
+//! those that concern several parts.
+
+mod budget;
+mod checks;
+mod context;
+mod display;
+mod effect;
+mod housekeeping;
+mod input;
+mod issues;
+mod pulls;
+mod routes;
+mod settings;
+mod stats;
+mod sync;
+mod target;
+mod tools;
+mod verify;
+mod workers;
+
+use jiff::{Timestamp, civil::Date};
+
+use self::{
+    budget::Budget,
+    context::Context,
+    housekeeping::Housekeeping,
+    issues::Issues,
+    pulls::Pulls,
+    sync::TrackerSync,
+    target::Target,
+    verify::{Verification, Verified},
+    workers::{Outlook, Workers},
+};
+pub use self::{
+    effect::*,
+    input::*,
+    settings::{Lifetime, Settings},
+    tools::ToolCall,
+};
+use super::{
+    facts::{Activity, Facts, Phase},
+    issue::Number,
+    record::PendingRequest,
+    status::{Live, Summary},
+    text,
+};
+
+/// What a run begins with. All of it is read from the store and from git, so a run goes on where the last one stopped.
+pub struct Beginning {
+    /// The history in these is replaced by the target's.
+    pub facts: Facts,
+    pub target: TargetState,
+    /// The length of the log's file, which matters where git does not track it.
+    pub log_length: u64,
+    /// The last day on which tokens were spent, and how many.
+    pub day: (Date, u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RunState {
+    /// No work starts until the tracker has had its say on the backlog.
+    Starting,
+    Working,
+    /// Unlanded work is being put on its branches, and the last jobs are ending.
+    Ending,
+    Ended,
+}
+
+pub struct Engine {
+    state: RunState,
+    cx: Context,
+    issues: Issues,
+    budget: Budget,
+    workers: Workers,
+    verification: Verification,
+    target: Target,
+    pulls: Pulls,
+    housekeeping: Housekeeping,
+    sync: TrackerSync,
+    /// People's requests that have yet to be granted.
+    requests: Vec<PendingRequest>,
+    /// What was last published and asked for, so that neither is repeated.
+    live: Option<Live>,
+    spares: Option<Spares>,
+}
+
+impl Engine {
+    pub fn new(now: Timestamp, settings: Settings, beginning: Beginning) -> Self {
+        let Beginning { facts, target, log_length, day } = beginning;
+        let verification = Verification::new(target.tip, settings.mode());
+        let mut cx = Context::new(settings, now);
+        let mut issues = Issues::new(facts, log_length);
+        issues.set_target(&mut cx, target);
+        Self {
+            state: RunState::Starting,
+            sync: TrackerSync::new(&cx),
+            cx,
+            issues,
+            budget: Budget::new(day),
+            workers: Workers::default(),
+            verification,
+            target: Target::default(),
+            pulls: Pulls::default(),
+            housekeeping: Housekeeping::default(),
+            requests: Vec::new(),
+            live: None,
+            spares: None,
+        }
+    }
+
+    pub fn handle(&mut self, now: Timestamp, input: Input) -> Vec<Effect> {
+        self.cx.set_time(now);
+        if let Some(job) = input.ended_job() {
+            self.cx.job_ended(job);
+        }
+        self.route(input);
+        self.advance();
+        self.cx.take_effects()
+    }
+
+    /// None if the issue is not in the backlog.
+    pub fn phase(&self, number: Number) -> Option<Phase<'_>> {
+        self.issues.phase(number)
+    }
+
+    fn route(&mut self, input: Input) {
+        let Self { cx, issues, budget, workers, verification, pulls, housekeeping, sync, .. } = self;
+        match input {
+            Input::Start if !cx.settings().polls => self.begin_work(),
+            Input::Start | Input::Tick => {}
+            Input::Halt(halt) => cx.halt(halt),
+
+            Input::People { controls, requests } => {
+                workers.set_controls(controls);
+                self.requests = requests;
+            }
+            Input::BacklogFileChanged => sync.backlog_changed(),
+            Input::VerifiersReady(ready) => verification.set_ready_verifiers(ready),
+
+            Input::SandboxReady(job, sandbox) => {
+                workers.sandbox_ready(cx, issues, job, sandbox);
+                workers.continue_or_release(cx, issues, budget, job);
+            }
+            Input::IterationEnded(job, result) => {
+                workers.iteration_ended(cx, issues, budget, job, *result);
+                workers.continue_or_release(cx, issues, budget, job);
+            }
+            Input::Spent(job, usage) => workers.spent(cx, issues, budget, job, usage),
+            Input::ToolCalled { job, call_id, call } => self.answer_tool(job, call_id, call),
+            Input::WorkEnded(job, result) => workers.work_ended(cx, issues, job, result),
+
+            Input::Built(job, result) => verification.built(cx, issues, job, result),
+            Input::Checked(job, result) => verification.checked(cx, issues, job, result),
+
+            Input::LandingEnded(_, result) => self.landing_ended(result),
+            Input::TargetRead(_, result) => self.target_read(result),
+            Input::BranchCompared(job, result) => pulls.branch_compared(cx, issues, job, result, sync.answered_at()),
+            Input::ProposalPushed(job, result) => pulls.pushed(cx, issues, job, result, sync.answered_at()),
+
+            Input::Polled(_, result) => self.polled(result),
+            Input::BacklogRead(_, result) => self.backlog_read(result),
+            Input::TrackerUpdated(job, result) => sync.updated(cx, issues, job, result),
+
+            Input::BranchOffered(job, result) => issues.branch_offered(cx, job, result),
+            Input::CleanedUp(_, result) => housekeeping.cleaned_up(cx, issues, result),
+            Input::NotesProposed(_, result) => housekeeping.notes_proposed(cx, issues, result),
+            Input::Maintained(_, result) => {
+                if housekeeping.maintained(cx, result) {
+                    verification.doubt_tip();
+                }
+            }
+        }
+    }
+
+    /// Starts all that can start, and ends the run when nothing more can.
+    fn advance(&mut self) {
+        let is_going = |engine: &Self| engine.state != RunState::Ending && !engine.cx.is_halted();
+        if self.state == RunState::Ended {
+            return;
+        }
+        if self.state == RunState::Working && is_going(self) {
+            self.start_work();
+        }
+        if self.state != RunState::Starting {
+            self.follow_changed_records();
+        }
+        if is_going(self) {
+            self.sync.read(&mut self.cx, &self.issues);
+            self.target.advance(&mut self.cx, || self.sync.merge_commits(&self.issues));
+        }
+        if self.state != RunState::Ending && !self.cx.is_busy() && !self.has_more_to_do() {
+            self.state = RunState::Ending;
+            self.cx.cancel_jobs();
+            self.issues.offer_all_branches(&mut self.cx);
+        }
+        if !is_going(self) {
+            self.verification.cancel_checks(&mut self.cx);
+        }
+        self.publish(is_going(self));
+        if self.state == RunState::Ending && !self.cx.has_jobs() {
+            self.state = RunState::Ended;
+            let outcome = Outcome { summary: self.summary(), halt: self.cx.halted().cloned() };
+            self.cx.push(Effect::End(Box::new(outcome)));
+        }
+    }
+
+    fn start_work(&mut self) {
+        self.grant_requests();
+        self.withdraw_unwanted();
+        let Self { cx, issues, budget, workers, verification, target, pulls, housekeeping, .. } = self;
+        issues.wake_rested(cx.now());
+        for verified in verification.advance(cx, issues, workers.limit(cx)) {
+            match verified {
+                Verified::Train(commit) => target.land(cx, commit),
+                Verified::Proposal(issue, work) => pulls.open(cx, issue, work),
+            }
+        }
+        if !cx.is_halted() {
+            let tip = verification.tip();
+            pulls.advance(cx, issues, tip);
+            workers.assign(cx, issues, budget, Outlook { tip, room_to_propose: Pulls::room(cx, issues) });
+            housekeeping.maintain(cx, issues, tip);
+        }
+    }
+
+    /// This goes on while a run is ending, so that what has landed is tidied up and the tracker hears of it.
+    fn follow_changed_records(&mut self) {
+        let Self { cx, issues, housekeeping, sync, .. } = self;
+        let changed = issues.take_changed();
+        housekeeping.note_changed(issues, &changed);
+        housekeeping.clean_up(cx, issues);
+        sync.note_changed(cx, issues, &changed);
+        sync.write(cx, issues);
+    }
+
+    fn has_more_to_do(&self) -> bool {
+        let is_waiting = self.state == RunState::Starting || self.cx.settings().is_server() || self.workers.is_paused();
+        !self.cx.is_halted() && (is_waiting || self.issues.active().next().is_some() || self.sync.has_writes())
+    }
+
+    /// Tells the outside what is going on, and how many sandboxes will be needed, where that has changed.
+    fn publish(&mut self, is_going: bool) {
+        let Self { cx, issues, workers, verification, .. } = self;
+        let working = issues.active().filter(|(_, activity)| *activity == Activity::Working);
+        let mut checking: Vec<_> = verification.checks().issues().collect();
+        checking.sort();
+        let live = Live {
+            pid: cx.settings().process_id,
+            workers: workers.limit(cx),
+            paused: workers.is_paused(),
+            working: working.map(|(number, _)| number).collect(),
+            checking,
+        };
+        if self.live.as_ref() != Some(&live) {
+            self.live = Some(live.clone());
+            cx.push(Effect::Publish(live));
+        }
+        let mut spares = Spares { tip: verification.tip(), workers: 0, verifiers: 0 };
+        if is_going && issues.active().next().is_some() {
+            spares.workers = workers.spares(cx, issues);
+            spares.verifiers = verification.spares(cx);
+        }
+        if self.spares.replace(spares) != Some(spares) {
+            cx.push(Effect::KeepSpares(spares));
+        }
+    }
+
+    fn summary(&mut self) -> Summary {
+        let (now, settings, usage) = (self.cx.now(), self.cx.settings(), self.budget.usage());
+        let prices = settings.config.prices.as_ref();
+        Summary {
+            status: self.issues.facts().status(None, prices),
+            cause: self.cause_of_early_end(),
+            landed: self.cx.stats().verified().to_vec(),
+            iterations: self.budget.iterations(),
+            usage,
+            cost: prices.map(|prices| usage.cost(prices)),
+            flaky: self.verification.checks().flaky(),
+            time: self.cx.stats().time(now),
+        }
+    }
+
+    /// Words that follow "The run ended early because".
+    fn cause_of_early_end(&self) -> Option<String> {
+        match self.cx.halted() {
+            Some(Halt::Interrupted) => Some("it was interrupted".into()),
+            Some(Halt::Failed(_)) => Some("of an error".into()),
+            None if !self.issues.schedule().has_ready_work() => None,
+            None if self.budget.iterations_left(&self.cx) == 0 => {
+                let cap = text::count(self.budget.iterations() as usize, "iteration");
+                Some(format!("it reached its cap of {cap}; --max-iterations raises it"))
+            }
+            None if Pulls::room(&self.cx, &self.issues) == 0 => {
+                Some("as many pull requests are open as `max_open` under [deliver] allows".into())
+            }
+            None => Some("its token budget is spent; `run_tokens` under [limits] raises it".into()),
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The workers: who gets which issue, whether another iteration may run, and what follows from each.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{
+    Assignment, Effect, Halt, IterationSpec, Job, JobId, ReadySandbox,
+    budget::Budget,
+    context::{Context, free_lane},
+    issues::{Handle, Issues},
+};
+use crate::core::{
+    capacity,
+    commit::Commit,
+    event::EventKind,
+    failure::Failure,
+    issue::Number,
+    record::{End, IterationResult, Park, ReworkReason},
+    status::Controls,
+    usage::Usage,
+};
+
+/// Enough for several workers to finish at once. Each spare holds an agent's runtime in memory.
+const MOST_SPARES: usize = 16;
+/// How many iterations in a row a rate limit may cut short. They cost tokens, although they do not count.
+const MOST_INTERRUPTIONS: u32 = 10;
+
+/// A worker, while it has an issue.
+struct WorkerSlot {
+    issue: Handle,
+    lane: usize,
+    /// The tip when its sandbox was asked for.
+    tip: Commit,
+    /// It gets no further iteration, and ends after its checkpoint.
+    is_leaving: bool,
+    interruptions: u32,
+}
+
+#[derive(Default)]
+pub struct Workers {
+    slots: BTreeMap<JobId, WorkerSlot>,
+    controls: Controls,
+    /// When the model last saw an iteration through.
+    model_answered_at: Option<Timestamp>,
+}
+
+/// What must be known about the rest of the run before an issue is begun.
+pub struct Outlook {
+    pub tip: Commit,
+    /// How many more issues may be begun before too many pull requests are open.
+    pub room_to_propose: usize,
+}
+
+impl Workers {
+    pub fn limit(&self, cx: &Context) -> usize {
+        self.controls.workers.unwrap_or(cx.settings().workers())
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.controls.paused
+    }
+
+    pub fn set_controls(&mut self, controls: Controls) {
+        self.controls = controls;
+    }
+
+    pub fn issue_of(&self, job: JobId) -> Option<Handle> {
+        Some(self.slots.get(&job)?.issue.clone())
+    }
+
+    pub fn issues(&self) -> impl Iterator<Item = &Handle> {
+        self.slots.values().map(|slot| &slot.issue)
+    }
+
+    pub fn is_leaving(&self, number: Number) -> bool {
+        self.slots.values().any(|slot| slot.issue.number == number && slot.is_leaving)
+    }
+
+    /// How many sandboxes to start ahead of need.
+    pub fn spares(&self, cx: &Context, issues: &Issues) -> usize {
+        // One more than is foreseen, for a repair.
+        let foreseen = issues.schedule().unstarted() + 1;
+        foreseen.min(self.limit(cx).div_ceil(2)).min(MOST_SPARES)
+    }
+
+    fn may_iterate(&self, cx: &Context, budget: &Budget) -> bool {
+        !cx.is_halted() && !self.controls.paused && budget.allows_an_iteration(cx)
+    }
+
+    /// Gives each free worker an issue.
+    pub fn assign(&mut self, cx: &mut Context, issues: &mut Issues, budget: &Budget, mut outlook: Outlook) {
+        let limits = &cx.settings().config.limits;
+        while self.slots.len() < self.limit(cx) && self.may_iterate(cx, budget) {
+            let can_finish =
+                capacity::may_begin(budget.iterations_left(cx), issues.active().count(), limits.issue_iterations);
+            let Some(issue) = issues.take_for_worker(can_finish && outlook.room_to_propose > 0) else { break };
+            outlook.room_to_propose = outlook.room_to_propose.saturating_sub(1);
+            let title = issues.planned(&issue).map(|planned| planned.issue.title.clone()).unwrap_or_default();
+            issues.update(cx, &issue, |record| {
+                record.reopen();
+                record.title = title.clone();
+            });
+            let record = issues.record(&issue.key);
+            if let Some(park) = record.exhausted(limits) {
+                issues.release(issue.number);
+                issues.park(cx, &issue, park);
+                continue;
+            }
+            let lane = free_lane(self.slots.values().map(|slot| slot.lane));
+            cx.emit(issue.number, EventKind::Started { title, lane });
+            let job = cx.start(Job::Work(Assignment {
+                number: issue.number,
+                key: issue.key.clone(),
+                squash: issues.squash(cx, &issue, outlook.tip),
+                saved: record.saved.clone(),
+                tip: outlook.tip,
+                is_behind: record.behind,
+            }));
+            self.slots.insert(job, WorkerSlot { issue, lane, tip: outlook.tip, is_leaving: false, interruptions: 0 });
+        }
+        let is_short = self.slots.len() >= self.limit(cx) && issues.schedule().has_ready_work();
+        let now = cx.now();
+        cx.stats().set_short_of_workers(now, is_short);
+    }
+
+    pub fn sandbox_ready(&mut self, cx: &mut Context, issues: &mut Issues, job: JobId, sandbox: ReadySandbox) {
+        let Some(slot) = self.slots.get(&job) else { return };
+        if let Some(error) = &sandbox.setup_error {
+            cx.warn(slot.issue.number, error);
+        }
+        let has_work = sandbox.work.head != slot.tip;
+        if issues.record(&slot.issue.key).landed.is_none() && (has_work || sandbox.setup_error.is_some()) {
+            issues.update(cx, &slot.issue, |record| {
+                if has_work {
+                    record.rebase(sandbox.work);
+                    record.behind = sandbox.is_behind;
+                }
+                record.last_error = sandbox.setup_error.or(record.last_error.take());
+            });
+        }
+    }
+
+    /// Grants the job another iteration, or releases it: its issue is claimed or blocked, or a limit is reached.
+    pub fn continue_or_release(&mut self, cx: &mut Context, issues: &mut Issues, budget: &mut Budget, job: JobId) {
+        let may_go_on = self.may_iterate(cx, budget) && self.slots.len() <= self.limit(cx);
+        let Some(slot) = self.slots.get_mut(&job) else { return };
+        let (issue, settings) = (slot.issue.clone(), cx.settings());
+        let record = issues.record(&issue.key);
+        let is_done = slot.is_leaving || record.claimed || record.parked.is_some();
+        if !is_done && let Some(park) = record.exhausted(&settings.config.limits) {
+            issues.park(cx, &issue, park);
+        } else if !is_done && may_go_on && issues.schedule().is_ready(issue.number) {
+            match iteration_spec(cx, issues, budget, &issue, slot.tip) {
+                Ok(spec) => {
+                    budget.charge_iteration();
+                    cx.emit(issue.number, EventKind::Iteration { number: spec.number });
+                    return cx.push(Effect::Iterate(job, spec));
+                }
+                Err(error) => cx.halt(Halt::Failed(Failure::fatal(format!("cannot write a prompt: {error:#}")))),
+            }
+        }
+        slot.is_leaving = true;
+        cx.push(Effect::Release(job));
+    }
+
+    pub fn iteration_ended(
+        &mut self,
+        cx: &mut Context,
+        issues: &mut Issues,
+        budget: &mut Budget,
+        job: JobId,
+        result: IterationResult,
+    ) {
+        let Some(slot) = self.slots.get_mut(&job) else { return };
+        let issue = slot.issue.clone();
+        slot.is_leaving |= result.is_last;
+        let error = match &result.end {
+            End::Failed(cause) => Some(format!("the agent {cause}")),
+            _ => None,
+        };
+        cx.emit(issue.number, EventKind::Checkpoint { commit: result.work.head, error: error.clone() });
+        if let Some(advice) = &result.refused_hosts {
+            cx.warn(issue.number, advice);
+        }
+        for remark in result.remarks.iter().filter(|_| result.has_loose_work) {
+            cx.warn(issue.number, format!("its agent is told: {remark}"));
+        }
+
+        if result.end == End::Interrupted {
+            budget.refund_iteration();
+            slot.interruptions += 1;
+        } else {
+            slot.interruptions = 0;
+            issues.forget_failures(issue.number);
+            self.model_answered_at = Some(cx.now());
+            match &error {
+                None => budget.note_success(),
+                Some(error) if budget.note_failure(issue.number, error) => {
+                    let hint = format!("see `atoll logs {}` and `atoll doctor`", issue.number.0);
+                    let cause = format!("issue after issue fails the same way: {error}\nhint: {hint}");
+                    cx.halt(Halt::Failed(Failure::fatal(cause)));
+                }
+                Some(_) => {}
+            }
+        }
+        // People may have merged its pull request meanwhile, and a landed issue takes no more work.
+        if issues.record(&issue.key).landed.is_some() {
+            return;
+        }
+        issues.note_touched(issue.number, &result.touched);
+        issues.update(cx, &issue, |record| record.absorb(result));
+        if slot.interruptions >= MOST_INTERRUPTIONS {
+            let cause = format!("the model's provider cut {MOST_INTERRUPTIONS} of its iterations in a row short");
+            issues.park(cx, &issue, Park::Broken { cause });
+        }
+    }
+
+    pub fn spent(&mut self, cx: &mut Context, issues: &mut Issues, budget: &mut Budget, job: JobId, usage: Usage) {
+        budget.spend(cx, usage);
+        if let Some(issue) = self.issue_of(job) {
+            issues.update(cx, &issue, |record| record.usage += usage);
+            cx.emit(issue.number, EventKind::Usage { usage });
+        }
+        if cx.settings().is_server() && budget.tokens_left(cx) == 0 {
+            for issue in self.issues().cloned().collect::<Vec<_>>() {
+                self.stop(cx, issue.number);
+            }
+            cx.warn_once(format!("The budget for {} is spent. Work goes on tomorrow.", cx.today()));
+        }
+    }
+
+    /// Stops the issue's agent at once. Its work is checkpointed, and the issue is released after that.
+    pub fn stop(&mut self, cx: &mut Context, number: Number) {
+        if let Some((&job, slot)) = self.slots.iter_mut().find(|(_, slot)| slot.issue.number == number) {
+            slot.is_leaving = true;
+            cx.push(Effect::Cancel(job));
+        }
+    }
+
+    /// Lets the job finish its iteration, but grants it no other.
+    pub fn release_after_iteration(&mut self, job: JobId) {
+        if let Some(slot) = self.slots.get_mut(&job) {
+            slot.is_leaving = true;
+        }
+    }
+
+    pub fn work_ended(&mut self, cx: &mut Context, issues: &mut Issues, job: JobId, result: Result<(), Failure>) {
+        let Some(WorkerSlot { issue, lane, .. }) = self.slots.remove(&job) else { return };
+        cx.emit(issue.number, EventKind::Released { lane });
+        issues.release(issue.number);
+        let record = issues.record(&issue.key);
+        if record.landed.is_some() {
+            return;
+        }
+        if record.parked.is_some() {
+            issues.announce_park(cx, &issue);
+        } else if !issues.is_chosen(&issue) {
+            issues.offer_branch(cx, &issue);
+        } else if let Err(failure) = result {
+            issues.fail(cx, &issue, &failure, self.model_answered_at);
+        }
+    }
+}
+
+fn iteration_spec(
+    cx: &Context,
+    issues: &Issues,
+    budget: &Budget,
+    issue: &Handle,
+    tip: Commit,
+) -> anyhow::Result<IterationSpec> {
+    let (settings, record) = (cx.settings(), issues.record(&issue.key));
+    // Only a check can object to the notes.
+    let may_reword_notes = matches!(record.rework, Some(ReworkReason::Red { .. }));
+    Ok(IterationSpec {
+        number: record.iterations + 1,
+        prompt: settings.prompter.render(issues.facts(), issue.number, issues.log(), cx.today())?,
+        own_entry: issues.squash(cx, issue, tip).entry.filter(|_| may_reword_notes),
+        tokens: record.tokens_left(&settings.config.limits).min(budget.tokens_left(cx)),
+    })
+}

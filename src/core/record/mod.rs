@@ -1,0 +1,249 @@
+//! The facts that are kept about one issue, and how an iteration or a person changes them.
+
+mod iteration;
+mod proposal;
+mod reasons;
+mod work;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    iteration::{End, IterationResult, NOTES_LIMIT},
+    proposal::{Proposal, PullRequest},
+    reasons::{Park, ReworkReason},
+    work::{Unmerged, Work},
+};
+use super::{
+    checkpoint::Saved,
+    commit::Commit,
+    config::Limits,
+    issue::{Key, Number},
+    usage::Usage,
+};
+
+/// Iterations in a row that may change nothing before the issue is parked.
+const STALL: u32 = 3;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// These outlast the issue's place in the backlog.
+    pub number: Number,
+    pub title: String,
+    pub work: Option<Work>,
+    /// The stashes and side branches that the agent left.
+    pub saved: Vec<Saved>,
+    /// What the last checkpoint moved or could not keep, for the next iteration to know.
+    pub remarks: Vec<String>,
+    /// A claim was turned down once because work lay outside the branch. That is not done twice.
+    pub reminded: bool,
+    /// The commits of the target that the work stood on before the target was merged in again.
+    pub earlier_bases: Vec<Commit>,
+    pub iterations: u32,
+    /// What was spent before the last retry, which the limits no longer count.
+    pub forgiven: Spent,
+    pub idle: u32,
+    pub notes: String,
+    /// None until the agent first writes its list.
+    pub tasks: Option<Vec<Task>>,
+    /// The agent says that the work is done.
+    pub claimed: bool,
+    /// The end of the agent's last text.
+    pub last_word: String,
+    #[serde(rename = "setback")]
+    pub rework: Option<ReworkReason>,
+    /// A server has refused the work, and its agent was told. That is not done twice.
+    pub was_refused: bool,
+    /// The target must be merged in before the next iteration.
+    pub behind: bool,
+    /// What went wrong with the last iteration, for the next one to know.
+    #[serde(rename = "mishap")]
+    pub last_error: Option<String>,
+    pub parked: Option<Park>,
+    pub waits_for: Vec<Number>,
+    /// What people said when they retried it.
+    pub guidance: Vec<String>,
+    /// The fingerprint of the protected change that a person let through.
+    pub approved: Option<String>,
+    pub usage: Usage,
+    pub proposal: Option<Proposal>,
+    /// None if the tracker is not to hear of it.
+    #[serde(rename = "told")]
+    pub tracker_state: Option<TrackerState>,
+    pub landed: Option<Landed>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spent {
+    pub iterations: u32,
+    pub tokens: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub title: String,
+    pub done: bool,
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "- [{}] {}", if self.done { 'x' } else { ' ' }, self.title)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Landed {
+    pub target: String,
+    pub commit: Commit,
+    pub at: jiff::Timestamp,
+    /// The notes have yet to join a log that git does not track, which was this long before them.
+    pub log_length: Option<u64>,
+    /// The notes have yet to join the log through a pull request of their own.
+    pub unlogged: bool,
+    /// Its branches have yet to be removed.
+    pub loose_ends: bool,
+    /// It came in through a pull request, so its commit may have no trailer.
+    pub by_pull_request: bool,
+}
+
+/// The last thing that the tracker has heard.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TrackerState {
+    Nothing,
+    Taken,
+    Comment(String),
+}
+
+/// What a person can ask for, through the command line or the dashboard.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Request {
+    Retry { note: Option<String> },
+    Approve { fingerprint: String },
+    Stop,
+}
+
+/// A request, while it waits in the database for a coordinator.
+#[derive(Clone, Debug)]
+pub struct PendingRequest {
+    pub id: i64,
+    pub key: Key,
+    pub request: Request,
+}
+
+impl Record {
+    /// Takes up work that has had the target merged in.
+    pub fn rebase(&mut self, work: Work) {
+        if let Some(earlier) = self.work.as_ref().map(|old| old.base)
+            && earlier != work.base
+            && !self.earlier_bases.contains(&earlier)
+        {
+            self.earlier_bases.push(earlier);
+        }
+        self.work = Some(work);
+    }
+
+    pub fn send_back(&mut self, rework: ReworkReason) {
+        self.claimed = false;
+        self.behind = true;
+        self.was_refused |= matches!(rework, ReworkReason::Refused { .. });
+        self.rework = Some(rework);
+        if let Some(proposal) = &mut self.proposal {
+            proposal.current = false;
+        }
+    }
+
+    pub fn park(&mut self, reason: Park) {
+        self.claimed = false;
+        self.parked = Some(reason);
+    }
+
+    pub fn tokens_left(&self, limits: &Limits) -> u64 {
+        limits.issue_tokens.saturating_sub(self.usage.tokens().saturating_sub(self.forgiven.tokens))
+    }
+
+    /// The limit that forbids another iteration, if one does.
+    pub fn exhausted(&self, limits: &Limits) -> Option<Park> {
+        if self.tokens_left(limits) == 0 {
+            Some(Park::Tokens { limit: limits.issue_tokens })
+        } else if self.idle >= STALL {
+            Some(Park::Stalled)
+        } else if self.iterations - self.forgiven.iterations >= limits.issue_iterations {
+            Some(Park::Iterations { limit: limits.issue_iterations })
+        } else {
+            None
+        }
+    }
+
+    /// Safe to repeat.
+    pub fn grant(&mut self, request: &Request) {
+        match request {
+            Request::Retry { note } => {
+                if let Some(Park::Question { text }) = self.parked.take() {
+                    self.guidance.push(format!("(You asked: {text})"));
+                }
+                self.guidance.extend(note.clone().filter(|note| self.guidance.last() != Some(note)));
+                self.reopen();
+                self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+                self.idle = 0;
+                self.claimed = false;
+                self.was_refused = false;
+                self.behind = self.work.is_some();
+                self.waits_for.clear();
+                if let Some(proposal) = &mut self.proposal {
+                    proposal.current = false;
+                }
+            }
+            Request::Approve { fingerprint } => {
+                if matches!(&self.parked, Some(Park::Protected { fingerprint: held, .. }) if held == fingerprint) {
+                    self.approved = Some(fingerprint.clone());
+                    self.parked = None;
+                    self.claimed = true;
+                }
+            }
+            Request::Stop => self.park(Park::Stopped),
+        }
+    }
+
+    /// Forgets what only unlanded work needs.
+    pub fn land(&mut self, landed: Landed) {
+        let Self { number, title, iterations, usage, notes, tasks, tracker_state, .. } = std::mem::take(self);
+        *self = Self {
+            number,
+            title,
+            iterations,
+            usage,
+            notes,
+            tasks,
+            tracker_state,
+            landed: Some(landed),
+            ..Self::default()
+        };
+    }
+
+    /// An issue that landed once, and is taken up again, starts with a clean slate.
+    pub fn reopen(&mut self) {
+        if self.landed.take().is_some() {
+            (self.notes, self.tasks) = Default::default();
+            self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_approval_covers_only_the_change_that_was_seen() {
+        let mut record = Record::default();
+        record.park(Park::Protected { paths: Vec::new(), objections: Vec::new(), fingerprint: "new".into() });
+        record.grant(&Request::Approve { fingerprint: "old".into() });
+        assert!(record.parked.is_some() && !record.claimed);
+        record.grant(&Request::Approve { fingerprint: "new".into() });
+        assert!(record.parked.is_none() && record.claimed);
+    }
+}

@@ -1,0 +1,160 @@
+//! Making the snapshot that sandboxes start from, and keeping it close to the tip.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::Instant;
+
+use super::{Provisioner, checkout::Contents};
+use crate::{
+    core::{
+        commit::Commit,
+        digest::fingerprint,
+        excerpt, failure,
+        setup::Redo,
+        text,
+        user_error::{UserError, user_error},
+    },
+    link::Order,
+    sandbox::Image,
+};
+
+/// With no `setup`, a smaller checkout is quicker to send each time than to snapshot.
+const WORTH_A_SNAPSHOT: usize = 1000;
+/// Sending this many commits without their files costs about as much as sending one file.
+const COMMITS_PER_FILE: usize = 4;
+/// Making a snapshot takes about as long as checking this many files out.
+const SNAPSHOT_COST: usize = 10_000;
+/// Each refresh adds a layer, and an image can have only so many.
+const GENERATIONS: u32 = 16;
+/// `setup` often fails because a registry is down for a moment, which takes longer than one retry's wait.
+const SETUP_PAUSE: u32 = 3;
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub image: Image,
+    pub contents: Contents,
+    /// The target's tip, which the snapshot may be behind.
+    pub tip: Commit,
+    /// The files that sandboxes have been sent since the snapshot was made.
+    pub sent: usize,
+    next_refresh: Instant,
+}
+
+impl Snapshot {
+    /// Stands in until there is one.
+    pub fn none(base: Image, tip: Commit) -> Self {
+        Self { image: base, contents: Contents::default(), tip, sent: 0, next_refresh: Instant::now() }
+    }
+}
+
+impl Provisioner {
+    fn key(&self) -> String {
+        // `setup` may read the project's version from its tags.
+        let settings = format!("{:?} {:?}", self.config().setup, self.environment());
+        fingerprint([&self.base.0, &settings, &self.source.tags.fingerprint, &self.source.target_names.join(" ")])
+    }
+
+    pub(super) async fn find_or_make_snapshot(&self, tip: Commit, setup_tries: u32) -> Result<()> {
+        if !self.has_snapshots || self.config().setup.is_none() && !self.is_large(tip).await? {
+            return Ok(());
+        }
+        if let Some((image, contents)) = self.find_snapshot(tip).await? {
+            let is_current = self.redo(&contents, tip).await? == Redo::Nothing;
+            *self.snapshot.lock() = Snapshot { contents, ..Snapshot::none(image, tip) };
+            if is_current {
+                return Ok(());
+            }
+        }
+        self.events.notice("Making a snapshot of the checkout and its setup. Later runs start from it.");
+        for failures in 1..setup_tries {
+            match self.make_snapshot(tip).await {
+                Err(error) if error.is::<UserError>() => {
+                    self.events.warn(
+                        None,
+                        format!("`setup` failed, and is tried again: {}", text::evidence(&error.to_string())),
+                    );
+                    tokio::time::sleep(failure::delay(failures, Duration::ZERO, fastrand::f64()) * SETUP_PAUSE).await;
+                }
+                made => return made.map(drop),
+            }
+        }
+        self.make_snapshot(tip).await.map(drop)
+    }
+
+    async fn is_large(&self, tip: Commit) -> Result<bool> {
+        let files = self.store.with(move |objects| objects.changes(None, tip)).await?.len();
+        Ok(files + self.source.tags.depth / COMMITS_PER_FILE >= WORTH_A_SNAPSHOT)
+    }
+
+    async fn find_snapshot(&self, tip: Commit) -> Result<Option<(Image, Contents)>> {
+        for (image, note) in self.backend.snapshots(&self.key()).await? {
+            let Ok(contents) = serde_json::from_str::<Contents>(&note) else { continue };
+            // One made on another branch, or on a commit that was taken back, is not to be trusted.
+            if let Some(head) = contents.head()
+                && self.project.repository.is_ancestor(head, tip).await
+            {
+                return Ok(Some((image, contents)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns whether it ran `setup` on the base image.
+    async fn make_snapshot(&self, tip: Commit) -> Result<bool> {
+        let began = Instant::now();
+        let Snapshot { mut image, mut contents, .. } = self.snapshot.lock().clone();
+        // Old dependencies must not linger, so a change to them starts from nothing.
+        if contents.generation >= GENERATIONS || self.redo(&contents, tip).await? != Redo::Nothing {
+            image = self.base.clone();
+            contents = Contents::default();
+        }
+        let is_from_nothing = self.rules.is_some() && contents.setup.is_none();
+        let mut sandbox = self.start(&image, contents, false).await?;
+        let setup = self.set_up_at(&mut sandbox, tip).await?;
+        if let Some(ending) = setup.failure {
+            let hint = "fix `setup`, `image` or `allow_hosts` in atoll.toml";
+            return Err(user_error(format!("`setup` {ending}:\n{}", excerpt::of(&setup.output, 4000)), hint));
+        }
+        sandbox.order(Order::AgeFiles, None).await?;
+        sandbox.contents.generation += 1;
+        let image = sandbox.container.snapshot(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
+
+        // Building again may take a tenth of the time.
+        let rest = sandbox.contents.setup.as_ref().map(|_| (began.elapsed() * 10).max(Duration::from_mins(1)));
+        let next_refresh = Instant::now() + rest.unwrap_or_default();
+        let mut snapshot = self.snapshot.lock();
+        *snapshot = Snapshot { image, contents: sandbox.contents, tip: snapshot.tip, sent: 0, next_refresh };
+        Ok(is_from_nothing)
+    }
+
+    pub fn follow(&self, tip: Commit) {
+        self.snapshot.lock().tip = tip;
+    }
+
+    /// Brings the snapshot up to `tip`, if that is due: so that builds in it stay incremental, or so that the
+    /// `unstarted` issues' sandboxes need not each be sent the same files.
+    /// Returns whether it was built from nothing, which may show a failure that the old one hid.
+    pub async fn refresh(&self, tip: Commit, unstarted: usize) -> Result<bool> {
+        let Snapshot { contents, sent, next_refresh, .. } = self.snapshot.lock().clone();
+        let head = contents.head();
+        if !self.has_snapshots || head == Some(tip) {
+            return Ok(false);
+        }
+        let is_rested = next_refresh <= Instant::now();
+        let is_due = if contents.setup.is_some() {
+            // Until there is a new snapshot, every sandbox would have to build from nothing by itself.
+            is_rested || self.redo(&contents, tip).await? == Redo::FromNothing
+        } else {
+            let to_send = self.store.with(move |objects| Ok(objects.changes(head, tip)?.len())).await?;
+            // Not until sending has cost as much as a snapshot does, and will again.
+            is_rested && sent.min(to_send * unstarted) >= SNAPSHOT_COST
+        };
+        if !is_due {
+            return Ok(false);
+        }
+        // This holds if the snapshot cannot be made.
+        self.snapshot.lock().next_refresh = Instant::now() + Duration::from_mins(10);
+        self.make_snapshot(tip).await
+    }
+}

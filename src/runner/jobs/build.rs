@@ -1,0 +1,137 @@
+//! Building a candidate: each issue is squashed into one commit with its notes, and inspected on the way.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use git2::Oid;
+
+use super::{
+    Resources,
+    inspect::{self, MergedChange},
+};
+use crate::{
+    core::{
+        candidate::{Candidate, Rejection, Squash, Submission},
+        commit::Commit,
+        failure::Failure,
+        message,
+        record::{Park, ReworkReason},
+    },
+    git::Objects,
+};
+
+/// What becomes of one submission.
+enum Merge {
+    /// It gives this tree.
+    Clean(Oid),
+    /// What is wrong with it may be due to a candidate ahead.
+    Deferred,
+    Rejected(Rejection),
+}
+
+pub async fn build(
+    resources: Arc<Resources>,
+    base: Commit,
+    tip: Commit,
+    submissions: Vec<Submission>,
+) -> Result<Candidate> {
+    let mut candidate = Candidate::default();
+    let mut last_tree = None;
+    for submission in submissions {
+        let number = submission.issue.number;
+        let onto = candidate.commit.unwrap_or(base);
+        let merge = match merge_and_inspect(&resources, &submission, onto, tip).await {
+            Ok(merge) => merge,
+            Err(error) if resources.is_disk_full() => return Err(error),
+            Err(error) => Merge::Rejected(Rejection::Park(Park::Broken {
+                cause: format!("its work cannot be merged: {error:#}"),
+            })),
+        };
+        match merge {
+            Merge::Deferred => candidate.deferred.push(number),
+            Merge::Rejected(rejection) => candidate.rejected.push((number, rejection)),
+            Merge::Clean(tree) => {
+                let Submission { issue, squash, proposed, .. } = submission;
+                let finish = move |objects: &Objects| {
+                    Ok((objects.with_notes(tree, &squash)?, message::for_issue(&issue, &objects.steps(&squash.work)?)))
+                };
+                let (tree, message) = resources.store().with(finish).await?;
+                let commit = commit_on(&resources, tree, onto, proposed, message).await?;
+                candidate.included.push((number, commit));
+                candidate.commit = Some(commit);
+                last_tree = Some(tree);
+            }
+        }
+    }
+    // The check runs only on the last commit of a batch, so the others must stay off the first-parent line.
+    if let (Some(last), Some(tree), [_, _, ..]) = (candidate.commit, last_tree, &candidate.included[..]) {
+        let numbers: Vec<_> = candidate.included.iter().map(|(number, _)| *number).collect();
+        candidate.commit = Some(write_commit(&resources, tree, vec![base, last], message::for_batch(&numbers)).await?);
+    }
+    Ok(candidate)
+}
+
+async fn merge_and_inspect(resources: &Resources, submission: &Submission, onto: Commit, tip: Commit) -> Result<Merge> {
+    let (store, squash) = (resources.store(), submission.squash.clone());
+    let merge = store.with(move |objects| merge(objects, &squash, onto, tip)).await?;
+    let Merge::Clean(tree) = merge else { return Ok(merge) };
+    let change =
+        MergedChange { onto, tree, base: submission.squash.work.base, earlier_bases: submission.earlier_bases.clone() };
+    let findings =
+        inspect::inspect(&resources.project().repository, store, resources.protected.clone(), change).await?;
+    Ok(findings.rejection(submission).map_or(merge, Merge::Rejected))
+}
+
+fn merge(objects: &Objects, squash: &Squash, onto: Commit, tip: Commit) -> Result<Merge> {
+    let merged = objects.merge(squash, onto)?;
+    let (onto_tree, tip_tree) = (objects.tree_of(onto)?, objects.tree_of(tip)?);
+    if !merged.unmerged.is_empty() {
+        let mut paths: Vec<_> = merged.unmerged.into_iter().map(|side| side.path).collect();
+        paths.dedup();
+        let is_changed_ahead =
+            |path: &String| objects.entry(onto_tree, path).ok() != objects.entry(tip_tree, path).ok();
+        if onto != tip && (paths.iter().any(is_changed_ahead) || objects.merge(squash, tip)?.unmerged.is_empty()) {
+            return Ok(Merge::Deferred);
+        }
+        return Ok(Merge::Rejected(Rejection::SendBack(ReworkReason::Conflict { paths })));
+    }
+    Ok(if merged.tree != onto_tree {
+        Merge::Clean(merged.tree)
+    } else if objects.merge(squash, tip)?.tree != tip_tree {
+        // A candidate ahead makes the same change, but may not land.
+        Merge::Deferred
+    } else {
+        Merge::Rejected(Rejection::Park(Park::NoChange))
+    })
+}
+
+/// A commit on `onto`. If a pull request's branch stands at `proposed`, it follows that too.
+pub async fn commit_on(
+    resources: &Resources,
+    tree: Oid,
+    onto: Commit,
+    proposed: Option<Commit>,
+    message: String,
+) -> Result<Commit> {
+    let Some(proposed) = proposed else { return write_commit(resources, tree, vec![onto], message).await };
+    let parents = resources.store().with(move |objects| {
+        Ok(if objects.is_ancestor(proposed, onto) {
+            vec![onto]
+        } else if objects.is_ancestor(onto, proposed) {
+            vec![proposed]
+        } else {
+            vec![proposed, onto]
+        })
+    });
+    write_commit(resources, tree, parents.await?, message).await
+}
+
+async fn write_commit(resources: &Resources, tree: Oid, parents: Vec<Commit>, message: String) -> Result<Commit> {
+    let (repository, store) = (&resources.project().repository, resources.store());
+    if !repository.signs() {
+        return store.with(move |objects| objects.commit(tree, &parents, &message)).await;
+    }
+    let signed = repository.commit_tree(&store.objects_dir(), &tree.to_string(), &parents, &message, true).await;
+    // A key that is locked or missing is so for every issue.
+    signed.map_err(|error| Failure::fatal(format!("cannot sign a commit: {error:#}")).into())
+}

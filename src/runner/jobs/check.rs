@@ -1,0 +1,65 @@
+//! Running `verify` on exactly one commit, in a sandbox that nothing else has used.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+
+use super::Resources;
+use crate::{
+    core::{
+        engine::{CheckResult, CheckSpec, FailedCheck},
+        failure::Failure,
+        record::Work,
+        text,
+    },
+    provision::{Readiness, checkout::Placement, pool::Spare, sandbox::Ran},
+    store::check_outputs,
+};
+
+const BRANCH: &str = "atoll/check";
+
+pub async fn check(resources: Arc<Resources>, spec: CheckSpec, sandbox: Spare) -> Result<CheckResult> {
+    let placement = Placement::new(&Work { head: spec.commit, ..Work::at(spec.base) }, BRANCH);
+    let (mut ran, has_setup_failed) = run_once(&resources, &placement, sandbox).await?;
+    let is_setup_suspect = has_setup_failed && spec.commit != spec.base;
+    if is_setup_suspect {
+        // `setup` needs the outside world, so its failure counts only while it works without the change.
+        let control = resources.provisioner.set_up_from_nothing(spec.base).await?;
+        if let Some(ending) = control.failure {
+            let cause = format!("`setup` {ending} on the target too: {}", text::evidence(&control.output));
+            return Err(Failure::transient(cause).into());
+        }
+    }
+
+    let mut flake = None;
+    if ran.failure.is_some() && (spec.has_second_chance || is_setup_suspect) {
+        let (again, _) = run_once(&resources, &placement, resources.verifiers.take()).await?;
+        let first = std::mem::replace(&mut ran, again);
+        if ran.failure.is_none() && !has_setup_failed {
+            flake = Some(first.output);
+        }
+    }
+    if let Some(key) = spec.keep_output_for.filter(|_| ran.failure.is_some()) {
+        let state_dir = resources.project().repository.state_dir();
+        tokio::task::block_in_place(|| check_outputs::save(&state_dir, &key, &ran.whole_output))?;
+    }
+    Ok(CheckResult {
+        failure: ran.failure.map(|ending| FailedCheck { ending, output: ran.output }),
+        flake,
+        seconds: ran.seconds,
+        cpu_seconds: ran.exit.cpu_seconds,
+    })
+}
+
+/// Also returns whether it was `setup` that failed.
+async fn run_once(resources: &Resources, placement: &Placement, sandbox: Spare) -> Result<(Ran, bool)> {
+    let (config, never) = (resources.config(), CancellationToken::new());
+    let (mut sandbox, readiness) = resources.provisioner.provision(sandbox.await?, placement, &never).await?;
+    let has_setup_failed = matches!(readiness, Readiness::SetupFailed(_));
+    let ran = match readiness.failure() {
+        Some(ran) => ran,
+        None => sandbox.shell(config.check().unwrap_or("true"), config, &never).await?,
+    };
+    Ok((ran, has_setup_failed))
+}

@@ -1,0 +1,160 @@
+//! Taking a checkpoint out of a sandbox and into the store. Nothing that the sandbox says is taken on trust.
+
+use std::{collections::HashSet, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Resources, work::unchanged};
+use crate::{
+    core::{
+        checkpoint::{PACK_LIMIT, SAVED_LIMIT, Saved},
+        commit::Commit,
+        issue::Key,
+        record::{End, IterationResult, Work},
+        text,
+    },
+    git::{Objects, trees::Change},
+    link::{Checkpoint, CheckpointOrder, Order, Report},
+    provision::{
+        checkout::{self, Placement},
+        sandbox::Sandbox,
+    },
+};
+
+const REMARK_LIMIT: usize = 20;
+
+/// Returns the iteration's result but for its notes and its end, which the checkpoint does not know.
+pub async fn take(
+    resources: &Resources,
+    key: &Key,
+    sandbox: &mut Sandbox,
+    before: &Placement,
+    claimed: bool,
+) -> Result<IterationResult> {
+    let (store, project) = (resources.store(), resources.project());
+    let checkpoint = ask_for_checkpoint(resources, sandbox, before, claimed).await?;
+    if let Some(pack) = sandbox.receive(PACK_LIMIT).await? {
+        store.receive(pack).await?;
+    }
+
+    let contents = sandbox.contents.repositories.entry(String::new()).or_default();
+    let (had, earlier, log) = (contents.commits.clone(), before.clone(), project.progress_file.clone());
+    let accepted = store.with(move |objects| accept(objects, checkpoint, &earlier, had, &log)).await?;
+    let Accepted { result, large_files, commits } = accepted;
+    contents.head = Some(result.work.head);
+    contents.commits = commits;
+    checkout::fetch_large_files(sandbox, &project.repository.git_dir, large_files).await?;
+
+    let (key, work) = (key.clone(), result.work.clone());
+    let saved = (result.saved != before.saved).then(|| result.saved.clone());
+    store
+        .with(move |objects| {
+            objects.keep(&key, Some(&work))?;
+            saved.map_or(Ok(()), |saved| objects.keep_saved(&key, &saved))
+        })
+        .await?;
+    Ok(result)
+}
+
+async fn ask_for_checkpoint(
+    resources: &Resources,
+    sandbox: &mut Sandbox,
+    before: &Placement,
+    claimed: bool,
+) -> Result<Checkpoint> {
+    let order = CheckpointOrder {
+        branch: before.branch.clone(),
+        target: resources.branch.clone(),
+        start: before.work.head,
+        base: before.work.base,
+        is_merging: !before.work.unmerged.is_empty(),
+        saved: before.saved.iter().map(|one| one.commit).collect(),
+        claimed,
+    };
+    match sandbox.ask(Order::Checkpoint(order.clone()), None).await? {
+        Report::Checkpoint(checkpoint) => return Ok(checkpoint),
+        Report::RepositoryLost => {}
+        other => return Err(other.unexpected()),
+    }
+    sandbox.contents.repositories.remove("");
+    resources.provisioner.check_out(sandbox, &Placement { keeps_files: true, ..before.clone() }).await?;
+    match sandbox.ask(Order::Checkpoint(order), None).await? {
+        Report::Checkpoint(mut checkpoint) => {
+            let remark =
+                "`.git` had been deleted or replaced. It was put back, and the files were committed as they were.";
+            checkpoint.remarks.push(remark.into());
+            Ok(checkpoint)
+        }
+        other => Err(other.unexpected()),
+    }
+}
+
+struct Accepted {
+    result: IterationResult,
+    /// The LFS objects that the new commits point to.
+    large_files: Vec<PathBuf>,
+    /// All that the sandbox has now.
+    commits: HashSet<Commit>,
+}
+
+/// `had` are the commits that the sandbox was given or has sent before.
+fn accept(
+    objects: &Objects,
+    checkpoint: Checkpoint,
+    before: &Placement,
+    mut had: HashSet<Commit>,
+    log: &str,
+) -> Result<Accepted> {
+    let head = checkpoint.head;
+    had.extend(objects.sent(head, &had)?);
+    let (base, changes) = objects.accept(head, &before.work).context("its commits cannot be used")?;
+    // A sandbox can leave open only conflicts that it was given: other entries could name any object.
+    let mut unmerged = before.work.unmerged.clone();
+    unmerged.retain(|given| checkpoint.unmerged.iter().any(|left| left.path == given.path));
+    ensure!(unmerged.is_empty() || base == before.work.base, "its merge has lost a parent");
+
+    let mut remarks: Vec<_> = checkpoint.remarks.iter().take(REMARK_LIMIT).map(|remark| short(remark, 600)).collect();
+    let mut saved = Vec::new();
+    for one in checkpoint.saved.into_iter().take(SAVED_LIMIT) {
+        let one = Saved { subject: short(&one.subject, 100), ..one };
+        match accept_saved(objects, &one, head, &had) {
+            Ok(commits) => {
+                had.extend(commits);
+                saved.push(one);
+            }
+            Err(error) => remarks.push(short(&format!("This was not kept, since {error}: {one}"), 600)),
+        }
+    }
+
+    let names_besides_log = |changes: &[Change]| -> Vec<String> {
+        changes.iter().map(|change| change.name().into_owned()).filter(|path| path != log).collect()
+    };
+    let fresh = objects.changes(Some(before.work.head), head)?;
+    let has_resolved = unmerged.len() < before.work.unmerged.len();
+    let has_saved_more = checkpoint.has_loose_work && saved != before.saved;
+    let mut large_files = checkout::large_files(objects, &fresh)?;
+    large_files.extend(checkout::saved_large_files(objects, head, &saved)?);
+    let result = IterationResult {
+        work: Work { head, base, earlier_base: before.work.earlier_base, unmerged },
+        changed: !names_besides_log(&fresh).is_empty() || has_resolved || has_saved_more,
+        touched: names_besides_log(&changes),
+        saved,
+        remarks,
+        has_loose_work: checkpoint.has_loose_work,
+        ..unchanged(before, End::Interrupted)
+    };
+    Ok(Accepted { result, large_files, commits: had })
+}
+
+/// Returns the commits that it adds.
+fn accept_saved(objects: &Objects, saved: &Saved, head: Commit, had: &HashSet<Commit>) -> Result<HashSet<Commit>> {
+    ensure!(saved.name.len() < 250 && git2::Reference::is_valid_name(&saved.name), "its name is not valid");
+    let commits = objects.sent(saved.commit, had)?;
+    // This fails for a tree with more paths than the next sandbox could be given.
+    objects.changes(Some(head), saved.commit)?;
+    Ok(commits)
+}
+
+fn short(words: &str, limit: usize) -> String {
+    text::head(&text::one_line(words), limit).into_owned()
+}

@@ -1,0 +1,121 @@
+//! Pushing branches and opening pull requests: one for each verified issue, and one that adds their notes to the log.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Resources, build, check};
+use crate::{
+    core::{
+        candidate::Squash,
+        comments::{self, LOG_BRANCH},
+        commit::Commit,
+        digest::fingerprint,
+        engine::{CheckSpec, Comparison, Delivery, LogEntry, ProposalPush, RemoteBranch},
+        failure::Failure,
+        issue::Key,
+        progress,
+        pull::Pull,
+        record::Work,
+    },
+    git::{Pushed, Remote},
+    store::Database,
+    tracker::{Proposal, Refused},
+};
+
+/// The memo that names the log and the entries for which a pull request was last opened.
+const NOTES_MEMO: &str = "log proposal";
+
+fn remote(resources: &Resources) -> Result<&Remote> {
+    resources.connections.remote.as_ref().context("there is no remote")
+}
+
+pub async fn compare(resources: Arc<Resources>, comparison: Comparison) -> Result<RemoteBranch> {
+    let Comparison { number, key, mut squash, ours, last_seen, tip } = comparison;
+    let head = remote(&resources)?.fetch(&number.branch()).await?;
+    let compare = resources.store().with(move |objects| {
+        let advanced = match (head.filter(|&theirs| !objects.is_ancestor(theirs, ours)), last_seen) {
+            (Some(theirs), Some(last_seen)) => Some(objects.adopt(&squash, last_seen, theirs, tip)?),
+            // What an older pull request left there is followed, so that no force is needed, but is not taken over.
+            (Some(_), None) => Some(squash.work.clone()),
+            (None, _) => None,
+        };
+        squash.work = advanced.clone().unwrap_or(squash.work);
+        objects.keep(&key, Some(&squash.work))?;
+        let unmerged = objects.merge(&squash, tip)?.unmerged;
+        Ok(RemoteBranch { head, advanced, conflicts: Work { unmerged, ..Work::at(tip) }.unmerged_paths() })
+    });
+    compare.await
+}
+
+pub async fn push(resources: Arc<Resources>, push: ProposalPush) -> Result<Delivery<Pull>> {
+    let ProposalPush { number, work, from, title, body } = push;
+    deliver(&resources, &number.branch(), &work, from, (title, body)).await
+}
+
+/// Moves `branch` from `from` to the work's head, and opens or updates its pull request with this title and body.
+async fn deliver(
+    resources: &Resources,
+    branch: &str,
+    work: &Work,
+    from: Option<Commit>,
+    (title, body): (String, String),
+) -> Result<Delivery<Pull>> {
+    resources.store().export(&resources.project().repository, work.head, work.base).await?;
+    match remote(resources)?.push(branch, from, work.head).await? {
+        Pushed::Done => {}
+        Pushed::Refused(words) => return Ok(Delivery::Refused(words)),
+        Pushed::Stale => return Err(Failure::of_issue(format!("someone keeps pushing to {branch}")).into()),
+    }
+    let tracker = resources.connections.tracker.as_ref().context("there is no tracker")?;
+    match tracker.propose(&Proposal { head: branch.into(), base: resources.branch.clone(), title, body }).await {
+        Ok(pull) => Ok(Delivery::Accepted(pull)),
+        Err(error) if error.is::<Refused>() => Ok(Delivery::Refused(format!("{error:#}"))),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns the issues whose entries the log has already.
+pub async fn propose_notes(resources: Arc<Resources>, tip: Commit, entries: Vec<LogEntry>) -> Result<Vec<Key>> {
+    let (store, project) = (resources.store(), resources.project());
+    let path = project.progress_file.clone();
+    let log = store.with(move |objects| Ok(progress::read(&objects.read(tip, &path)?))).await?;
+    let (logged, missing): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| log.contains(entry.text.trim()));
+    let text = missing.iter().map(|entry| entry.text.as_str()).collect::<Vec<_>>().join("\n");
+
+    let state_dir = project.repository.state_dir();
+    let name = fingerprint([&log, &text]);
+    let last_proposed = Database::open(&state_dir)?.memo::<String>(NOTES_MEMO)?;
+    if !missing.is_empty() && last_proposed.as_ref() != Some(&name) {
+        propose_entries(&resources, tip, &missing, text).await?;
+        Database::open(&state_dir)?.set_memo(NOTES_MEMO, &name)?;
+    }
+    Ok(logged.into_iter().map(|entry| entry.key).collect())
+}
+
+async fn propose_entries(resources: &Arc<Resources>, tip: Commit, entries: &[LogEntry], text: String) -> Result<()> {
+    let theirs = remote(resources)?.fetch(LOG_BRANCH).await?;
+    let squash = Squash { work: Work::at(tip), log_path: resources.project().progress_file.clone(), entry: Some(text) };
+    let tree = resources.store().with(move |objects| objects.with_notes(objects.tree_of(tip)?, &squash)).await?;
+    let commit = build::commit_on(resources, tree, tip, theirs, "Add the notes of merged issues\n".into()).await?;
+
+    let command = resources.config().check();
+    if command.is_some() {
+        let spec = CheckSpec { base: tip, commit, has_second_chance: false, keep_output_for: None };
+        if let Some(failure) = check::check(resources.clone(), spec, resources.verifiers.take()).await?.failure {
+            let warning =
+                format!("The notes of merged issues are not proposed: with them, the check {}.", failure.ending);
+            resources.events.warn(None, warning);
+            return Ok(());
+        }
+    }
+    let numbers: Vec<_> = entries.iter().map(|entry| entry.number).collect();
+    let work = Work { head: commit, ..Work::at(tip) };
+    match deliver(resources, LOG_BRANCH, &work, theirs, comments::log_proposal(&numbers, commit, command)).await? {
+        Delivery::Accepted(pull) => {
+            resources.events.notice(format!("The notes of merged issues are proposed: {}", pull.url))
+        }
+        Delivery::Refused(words) => bail!("{words}"),
+    }
+    Ok(())
+}
