@@ -2,6 +2,8 @@
 //! Run `scripts/test --no-run` first, for the image.
 
 mod generate;
+#[path = "../../tests/engine/simulation/mod.rs"]
+mod simulation;
 
 use std::{
     fmt::Write,
@@ -11,6 +13,7 @@ use std::{
 };
 
 use generate::{Backlog, IS_GREEN, Shape};
+use simulation::{Scenario, simulate};
 
 const ATOLL: &str = env!("CARGO_BIN_EXE_atoll");
 const IMAGE: &str = "atoll-test:debian";
@@ -147,13 +150,44 @@ fn looking(seed: u64) {
     sh(repo, "$ATOLL clean");
 }
 
-/// The schedule and the queue alone, at a size that no machine here can run. Times are in milliseconds.
+/// The engine alone, at sizes that no machine here can run.
+fn at_scale(seed: u64) {
+    println!("Ten issues for each worker, with 30 minutes of agent time each and 10-minute checks, simulated.");
+    println!(
+        "{:>8}{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}",
+        "workers", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s"
+    );
+    for (workers, verifiers) in [(8, 4), (32, 16), (64, 64), (128, 128), (1000, 100)] {
+        for (wrong, clashing) in [(0.0, 0.0), (0.1, 0.01)] {
+            let scenario = Scenario {
+                issues: 10 * workers as u64,
+                workers,
+                verifiers,
+                agent_time: 1_800_000,
+                check_time: 600_000,
+                dependent: 0.2,
+                wrong,
+                clashing,
+                conflicting: 0.05,
+                ..Scenario::CALM
+            };
+            let began = Instant::now();
+            let figures = simulate(scenario, seed);
+            let (ratio, seconds) = (figures.time as f64 / figures.bound as f64, began.elapsed().as_secs_f64());
+            println!(
+                "{workers:>8}{verifiers:>10}{wrong:>8}{clashing:>8}{ratio:>9.2}{:>9}{seconds:>9.2}",
+                figures.checks
+            );
+        }
+    }
+}
+
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_wanted = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let seed = std::env::var("SEED").map_or_else(|_| fastrand::u64(..10_000), |seed| seed.parse().unwrap());
     backlogs(is_wanted, seed);
-    for (name, part) in [("looking", looking as fn(u64))] {
+    for (name, part) in [("looking", looking as fn(u64)), ("simulated", at_scale)] {
         if is_wanted(name) {
             println!();
             part(seed);

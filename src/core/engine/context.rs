@@ -35,6 +35,7 @@ pub struct Context {
     running: BTreeMap<JobId, Ending>,
     last_job: u64,
     halt: Option<Halt>,
+    has_cancelled_jobs: bool,
     warned: HashSet<String>,
     random: fastrand::Rng,
     stats: RunStats,
@@ -50,6 +51,7 @@ impl Context {
             running: BTreeMap::new(),
             last_job: 0,
             halt: None,
+            has_cancelled_jobs: false,
             warned: HashSet::new(),
             stats: RunStats::new(began),
         }
@@ -119,6 +121,7 @@ impl Context {
 
     /// Cancels every job that need not finish.
     pub fn cancel_jobs(&mut self) {
+        self.has_cancelled_jobs = true;
         let unneeded = self.running.iter().filter(|(_, ending)| **ending != Ending::Awaited);
         self.effects.extend(unneeded.map(|(&job, _)| Effect::Cancel(job)));
     }
@@ -186,7 +189,7 @@ impl Context {
         if self.warned.len() >= WARNING_LIMIT {
             self.warned.clear();
         }
-        if !self.is_halted() && self.warned.insert(text.clone()) {
+        if !self.has_cancelled_jobs && self.warned.insert(text.clone()) {
             self.warn(None, text);
         }
     }

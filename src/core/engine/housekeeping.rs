@@ -13,7 +13,12 @@ use super::{
     context::Context,
     issues::{Handle, Issues},
 };
-use crate::core::{commit::Commit, failure::Failure, issue::Key, progress};
+use crate::core::{
+    commit::Commit,
+    failure::{self, Failure},
+    issue::Key,
+    progress,
+};
 
 /// No ref holds a checkpoint while it arrives, which takes far less than this.
 const OBJECT_GRACE: Duration = Duration::from_mins(10);
@@ -23,6 +28,8 @@ pub struct Housekeeping {
     /// Landed issues with loose ends, in the order in which their notes join the log. The first may have a job.
     to_clean: VecDeque<Handle>,
     cleaning: Option<JobId>,
+    /// Cleaning up after the first has failed: how often, and when to try again.
+    failed_cleaning: Option<(u32, Timestamp)>,
     proposing_notes_since: Option<Timestamp>,
     /// The tip that maintenance last ran for.
     maintained: Option<Commit>,
@@ -47,6 +54,7 @@ impl Housekeeping {
 
     pub fn clean_up(&mut self, cx: &mut Context, issues: &Issues) {
         while self.cleaning.is_none()
+            && self.failed_cleaning.is_none_or(|(_, retry_at)| retry_at <= cx.now())
             && let Some(issue) = self.to_clean.front()
         {
             let record = issues.record(&issue.key);
@@ -64,6 +72,7 @@ impl Housekeeping {
     pub fn cleaned_up(&mut self, cx: &mut Context, issues: &mut Issues, result: Result<Option<u64>, Failure>) {
         self.cleaning = None;
         let Some(issue) = self.to_clean.pop_front() else { return };
+        let failures = self.failed_cleaning.take().map_or(1, |(earlier, _)| earlier + 1);
         match result {
             Ok(log_length) => {
                 if let Some(length) = log_length {
@@ -75,6 +84,10 @@ impl Housekeeping {
                         landed.log_length = None;
                     }
                 });
+            }
+            Err(_) if failures < failure::TRIES => {
+                self.failed_cleaning = Some((failures, cx.now() + failure::delay(failures, Duration::ZERO, 0.5)));
+                self.to_clean.push_front(issue);
             }
             Err(failure) => cx.warn(issue.number, format!("it has landed, and the next run will tidy up: {failure}")),
         }

@@ -145,7 +145,7 @@ impl Engine {
                 workers.set_controls(controls);
                 self.requests = requests;
             }
-            Input::BacklogFileChanged => sync.backlog_changed(),
+            Input::BacklogFileChanged => sync.backlog_changed(cx),
             Input::VerifiersReady(ready) => verification.set_ready_verifiers(ready),
 
             Input::SandboxReady(job, sandbox) => {

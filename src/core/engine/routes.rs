@@ -128,7 +128,7 @@ impl Engine {
             self.pull_polled(pull, &missing);
         }
         if self.state == RunState::Starting {
-            self.sync.backlog_changed();
+            self.sync.backlog_changed(&self.cx);
         }
         if !self.cx.is_halted() {
             self.housekeeping.propose_notes(&mut self.cx, &self.issues, self.verification.tip());
@@ -155,7 +155,7 @@ impl Engine {
     }
 
     pub(super) fn backlog_read(&mut self, result: Result<Plan, Failure>) {
-        self.sync.backlog_read();
+        self.sync.backlog_read(&self.cx, result.is_err());
         let plan = match result {
             Ok(plan) => plan,
             Err(failure) => return self.reading_failed("the backlog", failure),
@@ -171,12 +171,15 @@ impl Engine {
         }
     }
 
+    fn in_flight(&self) -> impl Iterator<Item = &Handle> {
+        self.workers.issues().chain(self.verification.issues()).chain(self.pulls.issues())
+    }
+
     /// Stops work on the issues that have left the backlog, or that have landed some other way.
     pub(super) fn withdraw_unwanted(&mut self) {
-        let Self { issues, workers, verification, pulls, .. } = self;
-        let active = workers.issues().chain(verification.issues()).chain(pulls.issues());
+        let Self { issues, workers, .. } = &*self;
         let is_finished = |issue: &Handle| issues.record(&issue.key).landed.is_some();
-        let unwanted = active.filter(|issue| !issues.is_chosen(issue) || is_finished(issue));
+        let unwanted = self.in_flight().filter(|issue| !issues.is_chosen(issue) || is_finished(issue));
         for issue in unwanted.filter(|issue| !workers.is_leaving(issue.number)).cloned().collect::<Vec<_>>() {
             if self.withdraw(&issue) && self.issues.record(&issue.key).landed.is_none() {
                 self.cx.warn(issue.number, "it is closed or no longer chosen, so it is stopped; its work is kept");
@@ -221,13 +224,18 @@ impl Engine {
         let facts = self.issues.facts();
         let has_landed = match self.issues.planned(issue) {
             Some(planned) => facts.landing(planned).is_some(),
-            None => facts.record_of(&issue.key).landed.is_some() && !facts.is_removed(&issue.key),
+            None => {
+                let is_recorded = facts.record_of(&issue.key).landed.is_some() && !facts.is_removed(&issue.key);
+                is_recorded || facts.history.contains_key(&issue.key)
+            }
         };
         // It landed while the request waited.
         if has_landed {
             return true;
         }
-        let activity = self.issues.planned(issue).and_then(|_| self.issues.activity(issue.number));
+        // Once an issue has left the backlog, its number may be another's.
+        let has_its_number = self.issues.planned(issue).is_some() || self.in_flight().any(|own| own == issue);
+        let activity = self.issues.activity(issue.number).filter(|_| has_its_number);
         match (activity, request) {
             (Some(Activity::Working), Request::Stop) => self.workers.stop(&mut self.cx, issue.number),
             // Its last checkpoint has yet to arrive, and would overwrite what the request changes.

@@ -44,7 +44,8 @@ pub struct TrackerSync {
     /// The tracker's open issues as of the last poll, and their keys.
     open: Option<Arc<Vec<Issue>>>,
     open_keys: HashSet<Key>,
-    is_backlog_stale: bool,
+    /// When to read the backlog again. None while it is up to date.
+    backlog_due_at: Option<Timestamp>,
     is_reading_backlog: bool,
     writes: BTreeMap<Key, (Write, Retries)>,
 }
@@ -56,7 +57,7 @@ impl TrackerSync {
             answered_at: None,
             open: None,
             open_keys: HashSet::new(),
-            is_backlog_stale: false,
+            backlog_due_at: None,
             is_reading_backlog: false,
             writes: BTreeMap::new(),
         }
@@ -72,12 +73,15 @@ impl TrackerSync {
         self.writes.values().any(|(write, _)| !matches!(write, Write::GivenUp))
     }
 
-    pub fn backlog_changed(&mut self) {
-        self.is_backlog_stale = true;
+    pub fn backlog_changed(&mut self, cx: &Context) {
+        self.backlog_due_at = Some(cx.now());
     }
 
-    pub fn backlog_read(&mut self) {
+    pub fn backlog_read(&mut self, cx: &Context, has_failed: bool) {
         self.is_reading_backlog = false;
+        if has_failed {
+            self.backlog_due_at.get_or_insert(next_poll(cx));
+        }
     }
 
     /// Starts a poll and a reading of the backlog, where they are due.
@@ -90,9 +94,8 @@ impl TrackerSync {
             cx.start(Job::Poll { pulls });
             self.polling = Polling::Running;
         }
-        if self.is_backlog_stale && !self.is_reading_backlog {
+        if !self.is_reading_backlog && self.backlog_due_at.take_if(|at| *at <= cx.now()).is_some() {
             cx.start(Job::ReadBacklog { open: self.open.clone(), undelivered: issues.facts().undelivered() });
-            self.is_backlog_stale = false;
             self.is_reading_backlog = true;
         }
     }
@@ -117,8 +120,7 @@ impl TrackerSync {
 
     /// Ends a round of polling, and sets the time for the next. Returns the poll, if one was waiting for the target.
     pub fn end_poll(&mut self, cx: &Context) -> Option<Poll> {
-        let next = cx.now() + cx.settings().config.tracker.poll.unwrap_or(POLL_EVERY);
-        match std::mem::replace(&mut self.polling, Polling::DueAt(next)) {
+        match std::mem::replace(&mut self.polling, Polling::DueAt(next_poll(cx))) {
             Polling::AwaitingTarget(poll) => Some(poll),
             _ => None,
         }
@@ -129,7 +131,7 @@ impl TrackerSync {
         if poll.open != self.open {
             self.open_keys = poll.open.iter().flat_map(|open| open.iter().map(Issue::key)).collect();
             self.open = poll.open;
-            self.is_backlog_stale = true;
+            self.backlog_changed(cx);
         }
         for (write, _) in self.writes.values_mut().filter(|(write, _)| matches!(write, Write::GivenUp)) {
             *write = Write::DueAt(cx.now());
@@ -197,6 +199,10 @@ impl TrackerSync {
         *write = Write::GivenUp;
         cx.warn_once(format!("The tracker has yet to hear of {}, and will be tried again: {cause}", issue.number));
     }
+}
+
+fn next_poll(cx: &Context) -> Timestamp {
+    cx.now() + cx.settings().config.tracker.poll.unwrap_or(POLL_EVERY)
 }
 
 /// What the tracker should be told about an issue, if it has not been told that already.

@@ -1,0 +1,71 @@
+//! Seeded property tests of the engine. `SEED=N cargo test --test engine` plays one seed alone, step by step.
+
+mod simulation;
+
+use std::ops::Range;
+
+use atoll::core::{config::Mode, engine::Lifetime};
+use fastrand::Rng;
+use simulation::{Scenario, simulate};
+
+/// A scenario in which everything goes wrong now and then.
+fn unruly(seed: u64, mode: Mode, issues: u64, most: usize) -> Scenario {
+    let mut random = Rng::with_seed(seed);
+    Scenario {
+        mode,
+        lifetime: if random.bool() { Lifetime::Backlog } else { Lifetime::Forever },
+        issues,
+        workers: random.usize(most / 8..=most).max(1),
+        verifiers: random.usize(most / 8..=most).max(1),
+        agent_time: random.u64(200..20_000),
+        check_time: random.u64(200..20_000),
+        dependent: random.f64() * 0.5,
+        wrong: random.f64() * 0.4,
+        clashing: random.f64() * 0.4,
+        conflicting: random.f64() * 0.4,
+        hopeless: random.usize(..=3),
+        failing: random.f64() * 0.08,
+        meddling: random.u32(..20),
+        crashes: random.u32(..4),
+    }
+}
+
+fn play(seeds: Range<u64>, scenario: impl Fn(u64) -> Scenario) {
+    let only = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
+    for seed in only.map_or(seeds, |seed| seed..seed + 1) {
+        let scenario = scenario(seed);
+        assert!(std::panic::catch_unwind(|| simulate(scenario, seed)).is_ok(), "seed {seed}: {scenario:?}");
+    }
+}
+
+#[test]
+fn the_promises_hold_when_work_lands_locally() {
+    play(0..200, |seed| unruly(seed, Mode::Local, 8, 6));
+}
+
+#[test]
+fn the_promises_hold_when_work_is_pushed() {
+    play(0..200, |seed| unruly(seed, Mode::Push, 8, 6));
+}
+
+#[test]
+fn the_promises_hold_with_pull_requests() {
+    play(0..200, |seed| unruly(seed, Mode::PullRequest, 8, 6));
+}
+
+#[test]
+fn the_promises_hold_in_a_crowd() {
+    play(0..6, |seed| unruly(seed, [Mode::Local, Mode::Push, Mode::PullRequest][seed as usize % 3], 80, 60));
+}
+
+#[test]
+fn workers_never_wait_for_checks() {
+    let figures = simulate(Scenario::CALM, 1);
+    assert!(figures.time < figures.bound * 11 / 10, "{figures:?}");
+}
+
+#[test]
+fn one_slow_verifier_keeps_up_by_batching() {
+    let figures = simulate(Scenario { verifiers: 1, ..Scenario::CALM }, 1);
+    assert!(figures.checks < 70 && figures.time < figures.bound * 12 / 10, "{figures:?}");
+}

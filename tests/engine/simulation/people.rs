@@ -1,0 +1,116 @@
+//! The user and their team, who get in the way for a while, and who later put right what they broke.
+
+use atoll::core::{
+    engine::{Halt, Input},
+    issue::Number,
+    pull::{Feedback, PullState},
+    record::{PendingRequest, Request},
+    status::Controls,
+};
+
+use super::{Simulation, Step, scenario::key};
+
+impl Simulation {
+    fn ask(&mut self, issue: Number, request: Request) {
+        self.serial += 1;
+        self.store.requests.push(PendingRequest { id: self.serial as i64, key: key(issue), request });
+    }
+
+    fn set_closed(&mut self, issue: Number, is_closed: bool) {
+        if is_closed {
+            self.forge.closed.insert(issue);
+        } else {
+            self.forge.closed.remove(&issue);
+        }
+        if !self.has_remote() {
+            self.send(Input::BacklogFileChanged);
+        }
+    }
+
+    pub(super) fn meddle(&mut self) {
+        self.meddling_left -= 1;
+        let issue = Number(self.random.u64(1..=self.scenario.issues));
+        let is_red = self.git.node(self.git.branch).is_red;
+        match self.random.u8(..12) {
+            0 | 1 => {
+                self.witness.stopped.insert(issue);
+                self.ask(issue, Request::Stop);
+            }
+            2 | 3 => self.ask(issue, Request::Retry { note: None }),
+            4 => {
+                self.witness.may_be_missing.insert(issue);
+                self.set_closed(issue, true);
+            }
+            5 => self.store.controls = Controls { paused: self.random.bool(), workers: Some(self.random.usize(1..10)) },
+            6 | 7 => {
+                self.git.push(Vec::new(), is_red, self.now());
+            }
+            8 => {
+                self.witness.has_been_red = true;
+                self.git.push(Vec::new(), true, self.now());
+            }
+            9 => {
+                self.witness.may_be_missing.extend(&self.git.node(self.git.branch).issues);
+                self.git.reset();
+            }
+            10 => self.git.is_blocked = !self.has_remote(),
+            _ => self.send(Input::Halt(Halt::Interrupted)),
+        }
+    }
+
+    pub(super) fn plan_review(&mut self, pull: u64) {
+        let delay = self.random.u64(1..=2 * self.scenario.check_time);
+        self.after(delay, Step::Review(pull));
+    }
+
+    pub(super) fn review(&mut self, number: u64) {
+        let (issue, mut pull) = self.forge.pulls.remove(&number).unwrap();
+        let whim = if self.meddling_left > 0 { self.random.u8(..10) } else { u8::MAX };
+        if whim < 3 {
+            self.witness.declined.insert(issue);
+        }
+        match whim {
+            // It stays deleted.
+            0 => return,
+            1 => pull.state = PullState::Closed,
+            2 => {
+                pull.base = "release".into();
+                pull.state = PullState::Merged;
+            }
+            3 | 4 => pull.feedback.push(Feedback { id: self.serial.to_string(), text: "Do better".into() }),
+            _ if self.git.has_landed(issue) => pull.state = PullState::Closed,
+            _ if self.conflicts(issue) => {}
+            _ => {
+                let is_red = self.git.node(self.git.branch).is_red;
+                pull.merge_commit = Some(self.git.push(vec![issue], is_red, self.now()));
+                pull.state = PullState::Merged;
+            }
+        }
+        if pull.state == PullState::Open {
+            self.plan_review(number);
+        }
+        self.forge.pulls.insert(number, (issue, pull));
+    }
+
+    pub(super) fn tidy(&mut self) {
+        self.after(3 * (self.scenario.agent_time + self.scenario.check_time), Step::Tidy);
+        if self.scenario.meddling == 0 && self.scenario.failing == 0.0 {
+            return;
+        }
+        self.store.controls = Controls::default();
+        self.git.is_blocked = false;
+        if self.git.node(self.git.branch).is_red {
+            self.git.push(Vec::new(), false, self.now());
+        }
+        let unlanded = self.natures.keys().filter(|&&issue| !self.git.has_landed(issue));
+        for issue in unlanded.copied().collect::<Vec<_>>() {
+            if self.forge.closed.contains(&issue) {
+                self.set_closed(issue, false);
+            }
+            let record = self.record(issue);
+            if self.natures[&issue].curse.is_none() && (record.parked.is_some() || record.landed.is_some()) {
+                self.ask(issue, Request::Retry { note: None });
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What a simulation is asked to play, and the made-up issues that follow from it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use atoll::core::{
+    config::Mode,
+    engine::Lifetime,
+    issue::{Issue, Key, Number},
+};
+use fastrand::Rng;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    pub mode: Mode,
+    pub lifetime: Lifetime,
+    pub issues: u64,
+    pub workers: usize,
+    pub verifiers: usize,
+    /// The mean of an agent's work, and the time of a check, in milliseconds.
+    pub agent_time: u64,
+    pub check_time: u64,
+    /// The share of issues that need another, that fail alone at first, that fail with another, and that conflict.
+    pub dependent: f64,
+    pub wrong: f64,
+    pub clashing: f64,
+    pub conflicting: f64,
+    /// How many issues can never land.
+    pub hopeless: usize,
+    /// The share of jobs that fail for a passing cause.
+    pub failing: f64,
+    /// How often people get in the way, and how often the coordinator is killed.
+    pub meddling: u32,
+    pub crashes: u32,
+}
+
+impl Scenario {
+    pub const CALM: Self = Self {
+        mode: Mode::Local,
+        lifetime: Lifetime::Backlog,
+        issues: 200,
+        workers: 8,
+        verifiers: 8,
+        agent_time: 100_000,
+        check_time: 50_000,
+        dependent: 0.0,
+        wrong: 0.0,
+        clashing: 0.0,
+        conflicting: 0.0,
+        hopeless: 0,
+        failing: 0.0,
+        meddling: 0,
+        crashes: 0,
+    };
+}
+
+/// Why an issue can never land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Curse {
+    ServerRefuses,
+    ModelRefuses,
+    BreaksItsSandbox,
+}
+
+/// The truth about an issue, which the engine finds out only through its jobs.
+#[derive(Debug, Default)]
+pub struct Nature {
+    pub needs: Option<Number>,
+    pub agent_time: u64,
+    pub is_wrong: bool,
+    pub clashes_with: Option<Number>,
+    pub conflicts_with: Option<Number>,
+    pub curse: Option<Curse>,
+}
+
+pub fn key(number: Number) -> Key {
+    Key(format!("https://tracker.example/issues/{}", number.0))
+}
+
+pub fn issue(number: Number, nature: &Nature) -> Issue {
+    Issue {
+        number,
+        title: format!("Issue {number}"),
+        url: Some(key(number).0),
+        blocked_by: nature.needs.into_iter().collect(),
+        ..Issue::default()
+    }
+}
+
+pub fn natures(scenario: &Scenario, random: &mut Rng) -> BTreeMap<Number, Nature> {
+    let mut natures = BTreeMap::<Number, Nature>::new();
+    let cursed = random.choose_multiple(1..=scenario.issues, scenario.hopeless);
+    for number in 1..=scenario.issues {
+        let mut earlier = |share| {
+            let other =
+                (number > 1 && random.f64() < share).then(|| random.u64(number.saturating_sub(500).max(1)..number));
+            other.filter(|other| !cursed.contains(other)).map(Number)
+        };
+        let needs = earlier(scenario.dependent);
+        let clashes_with = earlier(scenario.clashing);
+        let conflicts_with = earlier(scenario.conflicting);
+        let curses = [Curse::ServerRefuses, Curse::ModelRefuses, Curse::BreaksItsSandbox];
+        let curses = if scenario.mode == Mode::Local { &curses[1..] } else { &curses[..] };
+        let nature = Nature {
+            needs,
+            clashes_with,
+            conflicts_with,
+            agent_time: random.u64(1..=2 * scenario.agent_time),
+            is_wrong: random.f64() < scenario.wrong,
+            curse: random.choice(curses).copied().filter(|_| cursed.contains(&number)),
+        };
+        natures.insert(Number(number), nature);
+    }
+    natures
+}
+
+/// The agents' first attempts spread evenly, or their longest chain with its checks, plus one check.
+pub fn time_bound(scenario: &Scenario, natures: &BTreeMap<Number, Nature>) -> u64 {
+    let mut chains = HashMap::new();
+    for (&number, nature) in natures {
+        let before = nature.needs.map_or(0, |need| chains[&need]);
+        chains.insert(number, before + nature.agent_time + scenario.check_time);
+    }
+    let all_work: u64 = natures.values().map(|nature| nature.agent_time).sum();
+    chains.into_values().fold(all_work / scenario.workers as u64 + scenario.check_time, u64::max)
+}
