@@ -179,6 +179,12 @@ fn the_same_failure_on_issue_after_issue_ends_the_run() {
 }
 
 #[test]
+fn a_few_issues_that_fail_alike_stop_no_other() {
+    let repo = Repo::new(5, &format!("[ $n -gt 3 ] || {{ echo 'against policy' >&2; exit 1; }}; {SIMPLE}"));
+    repo.atoll(&["--workers", "1"]).expect(3).says("#4 landed").says("#5 landed").lacks("issue after issue");
+}
+
+#[test]
 fn a_flaky_check_is_named_and_costs_one_repair_at_most() {
     let repo = Repo::new(1, SIMPLE);
     repo.write(

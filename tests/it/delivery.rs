@@ -1,61 +1,14 @@
 //! The round trip through a real Gitea: from its issues to pushed commits, or to pull requests.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::task::block_in_place;
 
 use crate::support::{
+    forge::publish,
     gate::Gate,
-    gitea::{Gitea, User, eventually},
+    gitea::eventually,
     repo::{Repo, SIMPLE},
 };
-
-struct Forge {
-    gitea: Gitea,
-    owner: User,
-    name: String,
-}
-
-/// Pushes the repository to a new Gitea. Git itself has no credential for it: Atoll must use the tracker's token.
-async fn publish(repo: &mut Repo, mode: &str) -> Forge {
-    let gitea = Gitea::start().await;
-    let owner = gitea.user("owner").await;
-    let name = owner.create_repo("app", false).await;
-    repo.sh(&format!("git push -q {} main && git remote add origin {}/{name}.git", owner.remote(&name), gitea.url));
-    repo.set(&format!("deliver.mode = '{mode}'\n[tracker]\nkind = 'gitea'\npoll = '1s'"));
-    repo.env.push(("GITEA_TOKEN".into(), owner.token.clone()));
-    Forge { gitea, owner, name }
-}
-
-impl Forge {
-    async fn call(&self, method: &str, path: &str, body: Value) -> Value {
-        self.owner.api(&format!("{method} /repos/{}/{path}", self.name), body).await
-    }
-
-    async fn get(&self, path: &str) -> Value {
-        self.call("GET", path, Value::Null).await
-    }
-
-    async fn issue(&self, title: &str, body: &str) {
-        self.owner.create_issue(&self.name, title, body).await;
-    }
-
-    async fn comments(&self, issue: u64) -> Vec<String> {
-        let comments = self.get(&format!("issues/{issue}/comments")).await;
-        comments.as_array().unwrap().iter().map(|comment| comment["body"].as_str().unwrap().into()).collect()
-    }
-
-    async fn pull_from(&self, branch: &str) -> Value {
-        let pulls = self.get("pulls?state=open").await;
-        pulls.as_array().unwrap().iter().find(|pull| pull["head"]["ref"] == branch).cloned().unwrap_or_default()
-    }
-
-    async fn merge(&self, branch: &str, method: &str) {
-        let call = format!("POST /repos/{}/pulls/{}/merge", self.name, self.pull_from(branch).await["number"]);
-        // A message of the maintainer's own, so that the trailer is lost.
-        let how = json!({ "Do": method, "MergeTitleField": "Merged", "MergeMessageField": "By hand" });
-        eventually("the merge", async || (self.owner.try_api(&call, how.clone()).await.0 == 200).then_some(())).await;
-    }
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn verified_work_is_pushed_and_its_issue_closed_while_someone_else_pushes() {
@@ -168,4 +121,28 @@ async fn nothing_is_spent_without_leave_to_push_and_nothing_leaves_unasked() {
     repo.atoll(&["--deliver", "local"]).expect(0);
     assert_eq!(repo.sh("git fetch -q; git rev-list --count origin/main"), "1");
     assert_eq!((forge.get("issues/1").await["labels"].clone(), forge.comments(1).await.len()), (json!([]), 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pull_request_that_is_deleted_or_merged_elsewhere_parks_its_issue_alone() {
+    let mut repo = Repo::new(0, SIMPLE);
+    let forge = publish(&mut repo, "pull-request").await;
+    for (title, body) in [("Deleted", ""), ("Retargeted", ""), ("Needs it", "Depends on #2"), ("Merged", "")] {
+        forge.issue(title, body).await;
+    }
+    repo.atoll(&["--refresh-issues"]).expect(0);
+    repo.atoll(&[]).expect(3).says("3 proposed");
+
+    let (deleted, retargeted) = (forge.pull_from("atoll/issue-1").await, forge.pull_from("atoll/issue-2").await);
+    forge.call("DELETE", &format!("issues/{}", deleted["number"]), json!({})).await;
+    forge.owner.add_file(&forge.name, "main", "release", "notes", "aGk=").await;
+    forge.call("PATCH", &format!("pulls/{}", retargeted["number"]), json!({ "base": "release" })).await;
+    forge.merge("atoll/issue-2", "merge").await;
+    forge.merge("atoll/issue-4", "squash").await;
+    repo.atoll(&[]).expect(3).says("closed unmerged").says("merged into release").says("#4 landed");
+    assert_eq!([1, 2, 3].map(|issue| repo.status(issue)["state"].clone()), ["parked", "parked", "waiting"]);
+
+    repo.atoll(&["retry", "1"]).expect(0);
+    repo.atoll(&[]).expect(3).says("#1 verified and proposed");
+    assert_ne!(forge.pull_from("atoll/issue-1").await["number"], deleted["number"]);
 }

@@ -61,6 +61,14 @@ fn one_rate_limit_holds_every_agent_back_and_costs_no_iteration() {
 }
 
 #[test]
+fn a_500_is_waited_out_and_costs_no_iteration() {
+    let model = Model::start(|ask| if ask.repeats < 2 { Answer::Crash } else { Answer::Say("Hello") });
+    let repo = project(1, &format!("ask | grep Hello\n{SIMPLE}"), &model);
+    repo.atoll(&[]).expect(0).says("Waiting for the model provider: it answers 500");
+    assert_eq!((model.asks().len(), &repo.status(1)["iterations"]), (3, &json!(1)));
+}
+
+#[test]
 fn a_long_limit_ends_the_iteration_uncharged_and_one_of_days_ends_the_run() {
     let waits = Mutex::new(vec![300_000, 3600]);
     let model = Model::start(move |_| Answer::Limit(waits.lock().unwrap().pop().unwrap()));

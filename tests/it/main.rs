@@ -19,6 +19,7 @@ mod repositories;
 mod sandboxes;
 mod serve;
 mod support;
+mod team;
 mod terminal;
 mod trackers;
 mod trust;

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod fake_azure;
 pub mod fake_github;
+pub mod forge;
 pub mod gate;
 pub mod gitea;
 pub mod model;

@@ -54,6 +54,8 @@ pub enum Answer {
     Cut(&'static str, bool),
     /// A 429, with `retry-after`.
     Limit(u64),
+    /// A 500.
+    Crash,
     /// A 200 whose stream holds only an error with this code.
     Fail(&'static str),
 }
@@ -217,6 +219,7 @@ fn route(ask: &Ask, account: Value, script: &dyn Fn(&Ask) -> Answer) -> Response
             let refusal = reply(429, json!({ "error": { "message": "Slow down" } }));
             return ([("retry-after", seconds.to_string())], refusal).into_response();
         }
+        Answer::Crash => return reply(500, json!({ "error": { "message": "Oops" } })),
         Answer::Fail(code) => {
             let error = json!({ "error": { "code": code } });
             return ([("content-type", "text/event-stream")], format!("data: {error}\n\n")).into_response();
