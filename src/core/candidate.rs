@@ -2,6 +2,7 @@
 
 use super::{
     commit::Commit,
+    failure::Failure,
     issue::{Issue, Number},
     objection::{Objection, ObjectionKind},
     record::{Park, ReworkReason, Work},
@@ -35,11 +36,13 @@ pub struct Submission {
 pub enum Rejection {
     SendBack(ReworkReason),
     Park(Park),
+    /// Merging or inspecting it failed, and will be tried again.
+    Failed(Failure),
 }
 
 /// What became of each submission in a build.
 #[derive(Clone, Debug, Default)]
-pub struct Candidate {
+pub struct BuildResult {
     /// The commit to check. None if no issue is in it.
     pub commit: Option<Commit>,
     /// The issues that are in it, each with its own commit.

@@ -42,7 +42,7 @@ pub enum Activity {
     /// Its pull request is being opened.
     Proposing,
     /// Something failed, and will be tried again at this time.
-    Resting(Timestamp),
+    AwaitingRetry(Timestamp),
 }
 
 /// Where an issue stands. The schedule and every status are derived from this.
@@ -67,7 +67,9 @@ impl Phase<'_> {
         match self {
             Self::Active(Activity::Working) => Stage::Working,
             Self::Active(Activity::Queued | Activity::Proposing) => Stage::Queued,
-            Self::Active(Activity::Resting(_)) | Self::Skipped(_) | Self::Parked(_) | Self::Proposed(_) => Stage::Aside,
+            Self::Active(Activity::AwaitingRetry(_)) | Self::Skipped(_) | Self::Parked(_) | Self::Proposed(_) => {
+                Stage::Aside
+            }
             Self::Landed(_) => Stage::Landed,
             Self::Claimed => Stage::Claimed,
             Self::Repair => Stage::Repair,

@@ -1,4 +1,4 @@
-//! The three kinds of failure, and the one policy for trying again.
+//! The three kinds of failure, and what follows from each. The few retries within a job wait as long as [`delay`] says.
 
 use std::time::Duration;
 
@@ -81,25 +81,38 @@ pub struct Retries {
     own_failures: u32,
     first_at: Option<Timestamp>,
     last_at: Option<Timestamp>,
+    /// Since when nothing has shown that the service is up.
+    down_since: Option<Timestamp>,
+    /// It is not given up before this much time has passed.
+    least_time: Duration,
 }
 
 impl Retries {
+    /// For a push. A server can be down in part, so that uploads fail for a while although it answers all else.
+    pub fn for_server() -> Self {
+        Self { least_time: Duration::from_mins(5), ..Self::default() }
+    }
+
     pub fn decide(&mut self, kind: FailureKind, circumstances: &Circumstances) -> Decision {
         let &Circumstances { now, patience, answered_at, jitter } = circumstances;
         // A service that answers others between two tries is not down: it is this request that it cannot take.
         let is_service_up = self.last_at.is_some() && answered_at > self.last_at;
-        let is_own = kind == FailureKind::Issue || is_service_up || self.own_failures > 0;
+        if kind == FailureKind::Issue || is_service_up {
+            self.own_failures += 1;
+            self.down_since = None;
+        } else {
+            self.down_since.get_or_insert(now);
+        }
         self.failures += 1;
-        self.own_failures += u32::from(is_own);
         self.last_at = Some(now);
-        let waited = now.duration_since(*self.first_at.get_or_insert(now)).unsigned_abs();
+        let since = |then: Timestamp| now.duration_since(then).unsigned_abs();
+        let waited = since(*self.first_at.get_or_insert(now));
+        let has_lost_patience = self.down_since.zip(patience).is_some_and(|(down, patience)| since(down) >= patience);
 
-        if matches!(kind, FailureKind::Fatal { .. }) {
+        if matches!(kind, FailureKind::Fatal { .. }) || has_lost_patience {
             Decision::Halt
-        } else if self.own_failures >= TRIES {
+        } else if self.own_failures >= TRIES && waited >= self.least_time {
             Decision::GiveUp
-        } else if !is_own && patience.is_some_and(|patience| waited >= patience) {
-            Decision::Halt
         } else {
             Decision::RetryAt(now + delay(self.failures, waited, jitter))
         }
@@ -137,6 +150,18 @@ mod tests {
     #[test]
     fn a_request_that_fails_while_others_get_answers_is_given_up() {
         assert_eq!(ending(FailureKind::Transient, None, true), (31, Decision::GiveUp));
+    }
+
+    #[test]
+    fn a_second_outage_is_not_charged_to_what_met_the_first() {
+        let mut retries = Retries::default();
+        let at = |minute: i64| Timestamp::from_second(60 * minute).unwrap();
+        let patience = Some(Duration::from_mins(15));
+        for minute in [0].into_iter().chain(20..30) {
+            let circumstances =
+                Circumstances { now: at(minute), patience, answered_at: Some(at(minute.min(19))), jitter: 0.5 };
+            assert!(matches!(retries.decide(FailureKind::Transient, &circumstances), Decision::RetryAt(_)), "{minute}");
+        }
     }
 
     #[test]

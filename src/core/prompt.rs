@@ -59,17 +59,7 @@ impl Prompter {
         let tasks = tasks.iter().map(|task| format!("{task}\n"));
         let others = entries_in_flight(facts, number).chain(progress::entries(log));
         let unmerged = record.work.as_ref().map(|work| work.unmerged_paths()).unwrap_or_default();
-        let (repair, detail) = match &record.rework {
-            _ if !unmerged.is_empty() => ("conflict", text::head(&unmerged.join("\n"), REWORK).into_owned()),
-            Some(ReworkReason::Objections { .. }) => ("objections", String::new()),
-            Some(ReworkReason::Red { ending, output }) => {
-                ("red", format!("{}\n[the check {ending}]", excerpt::of(output, REWORK).trim_end()))
-            }
-            Some(ReworkReason::Review { text }) => ("review", text::head(text, COMMENTS).into_owned()),
-            Some(ReworkReason::Refused { words }) => ("refused", text::tail(words, REWORK).into_owned()),
-            Some(ReworkReason::Conflict { .. }) => ("merged", String::new()),
-            None => ("", String::new()),
-        };
+        let repairs = repairs(record.rework.as_ref(), &unmerged);
         let objections = match &record.rework {
             Some(ReworkReason::Objections { objections, .. }) => &objections[..],
             _ => &[],
@@ -98,12 +88,33 @@ impl Prompter {
             own_notes => text::tail(record.notes.trim(), OWN_NOTES).into_owned(),
             digest => progress::digest(others, &planned.files, DIGEST),
             last_error => Serde(record.last_error.as_deref().map(|error| text::head(error, 500))),
-            repair, detail,
+            repairs => Serde(repairs),
             iteration => record.iterations + 1,
             today => today.to_string(),
         };
         Ok(self.templates.get_template("iteration.md")?.render(values)?)
     }
+}
+
+/// What the iteration must put right. Each is the name of its part of the template, and the details for that.
+fn repairs(rework: Option<&ReworkReason>, unmerged: &[String]) -> Vec<(&'static str, String)> {
+    let mut repairs = Vec::new();
+    if !unmerged.is_empty() {
+        repairs.push(("conflict", text::head(&unmerged.join("\n"), REWORK).into_owned()));
+    }
+    match rework {
+        Some(ReworkReason::Review { text }) => repairs.push(("review", text::head(text, COMMENTS).into_owned())),
+        Some(ReworkReason::Refused { words }) => repairs.push(("refused", text::tail(words, REWORK / 2).into_owned())),
+        // The other reasons come up again by themselves, if they still hold once the conflict is resolved.
+        _ if !unmerged.is_empty() => {}
+        Some(ReworkReason::Objections { .. }) => repairs.push(("objections", String::new())),
+        Some(ReworkReason::Red { ending, output }) => {
+            repairs.push(("red", format!("{}\n[the check {ending}]", excerpt::of(output, REWORK).trim_end())));
+        }
+        Some(ReworkReason::Conflict { .. }) => repairs.push(("merged", String::new())),
+        None => {}
+    }
+    repairs
 }
 
 /// The entries that other issues have written and not yet landed.
@@ -118,10 +129,11 @@ pub fn entries_in_flight(facts: &Facts, except: Number) -> impl Iterator<Item = 
 mod tests {
     use super::*;
     use crate::core::{
+        commit::Commit,
         config::Issues,
         issue::Issue,
         plan::Plan,
-        record::{Record, Task},
+        record::{Record, Task, Unmerged, Work},
         signal,
     };
 
@@ -150,6 +162,20 @@ mod tests {
         facts.records = facts.plan.issues.values().map(|planned| (planned.key.clone(), record.clone())).collect();
         let size = render(&facts, 1, &long.repeat(1600)).len();
         assert!((12_000..16_000).contains(&size), "{size}");
+    }
+
+    #[test]
+    fn a_conflict_does_not_hide_a_review() {
+        let mut facts = facts(1);
+        let conflict = Unmerged { path: "app.py".into(), stage: 2, mode: 0o100644, blob: String::new() };
+        let record = Record {
+            work: Some(Work { unmerged: vec![conflict], ..Work::at(Commit(git2::Oid::ZERO_SHA1)) }),
+            rework: Some(ReworkReason::Review { text: "Please shout".into() }),
+            ..Record::default()
+        };
+        facts.records.insert(facts.plan.issues[&Number(1)].key.clone(), record);
+        let prompt = render(&facts, 1, "");
+        assert!(prompt.contains("app.py") && prompt.contains("Please shout"), "{prompt}");
     }
 
     #[test]

@@ -49,7 +49,7 @@ struct Ticket {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Outcome {
+enum CheckState {
     Checking,
     Passed,
     Failed,
@@ -61,7 +61,7 @@ struct Candidate {
     base: Commit,
     commit: Commit,
     tickets: Vec<Ticket>,
-    outcome: Outcome,
+    check: CheckState,
 }
 
 impl Candidate {
@@ -94,7 +94,7 @@ pub struct Queue {
     tip: Commit,
     health: Health,
     /// A commit of the target that must be checked before anything more lands or is blamed.
-    doubted: Option<Commit>,
+    to_recheck: Option<Commit>,
     is_proposing: bool,
     waiting: VecDeque<Ticket>,
     building: Option<Build>,
@@ -107,9 +107,9 @@ pub struct Queue {
     landing_singly: usize,
     /// The largest batch. It grows with each green candidate and halves with a red batch.
     window: usize,
-    /// How many issues have been blamed since a candidate last passed, and how many may be before the target is doubted.
+    /// How many issues have been blamed since a candidate last passed, and how many may be before the target is checked again.
     blamed_in_a_row: usize,
-    blames_before_doubt: usize,
+    blames_before_recheck: usize,
     verifiers: usize,
     /// How many checks could begin at once.
     ready: usize,
@@ -120,10 +120,10 @@ pub struct Queue {
 impl Queue {
     /// A queue that begins by checking `tip`.
     pub fn new(tip: Commit, is_proposing: bool) -> Self {
-        let mut queue = Self {
+        Self {
             tip,
-            health: Health::Red,
-            doubted: None,
+            health: Health::Checking { id: Id(0), commit: tip },
+            to_recheck: None,
             is_proposing,
             waiting: VecDeque::new(),
             building: None,
@@ -133,14 +133,12 @@ impl Queue {
             landing_singly: 0,
             window: FIRST_WINDOW,
             blamed_in_a_row: 0,
-            blames_before_doubt: 1,
+            blames_before_recheck: 1,
             verifiers: 1,
             ready: 0,
             last_id: 0,
-            actions: Vec::new(),
-        };
-        queue.check_target(tip);
-        queue
+            actions: vec![Action::Check { id: Id(0), base: tip, commit: tip, issues: Vec::new() }],
+        }
     }
 
     pub fn tip(&self) -> Commit {
@@ -173,9 +171,9 @@ impl Queue {
     }
 
     /// The tip's last verdict may no longer hold, so it is checked again.
-    pub fn doubt_tip(&mut self) {
+    pub fn recheck_tip(&mut self) {
         if self.health != Health::Tolerated {
-            self.doubted = Some(self.tip);
+            self.to_recheck = Some(self.tip);
         }
     }
 
@@ -219,7 +217,7 @@ impl Queue {
         self.requeue(later.map(|ticket| Ticket { is_deferred, ..ticket }).collect());
         tickets.retain(|ticket| built.included.contains(&ticket.issue));
         let Some(commit) = built.commit else { return true };
-        let candidate = Candidate { id, base, commit, tickets, outcome: Outcome::Checking };
+        let candidate = Candidate { id, base, commit, tickets, check: CheckState::Checking };
         self.actions.push(Action::Check { id, base, commit, issues: candidate.issues().collect() });
         if self.is_proposing {
             self.off_train.push(candidate);
@@ -237,13 +235,13 @@ impl Queue {
         }
         if passed {
             self.blamed_in_a_row = 0;
-            self.blames_before_doubt = 1;
+            self.blames_before_recheck = 1;
         }
-        let outcome = if passed { Outcome::Passed } else { Outcome::Failed };
+        let check = if passed { CheckState::Passed } else { CheckState::Failed };
         if let Some(candidate) = self.off_train.iter_mut().find(|candidate| candidate.id == id) {
-            candidate.outcome = outcome;
+            candidate.check = check;
         } else if let Some(place) = self.train.iter().position(|candidate| candidate.id == id) {
-            self.train[place].outcome = outcome;
+            self.train[place].check = check;
             if passed {
                 self.window += self.train[place].tickets.len();
             } else {
@@ -257,7 +255,9 @@ impl Queue {
         if let Some(last) = self.train.drain(..self.landing).next_back() {
             self.tip = last.commit;
             self.health = Health::Green(last.commit);
-            self.doubted = self.doubted.and(Some(last.commit));
+            if self.to_recheck.is_some() {
+                self.to_recheck = Some(last.commit);
+            }
         }
         self.landing = 0;
         self.end_deferrals();
@@ -284,12 +284,12 @@ impl Queue {
 
     pub fn actions(&mut self) -> Vec<Action> {
         self.propose_what_passed();
-        if self.is_target_usable() && self.doubted.is_none() {
+        if self.is_target_usable() && self.to_recheck.is_none() {
             self.blame_what_failed();
         }
         // A landing moves the tip, so a check of the tip waits for it.
         if self.is_target_usable() && self.landing == 0 {
-            match self.doubted {
+            match self.to_recheck {
                 Some(commit) => self.check_target(commit),
                 None => self.land(),
             }
@@ -309,7 +309,7 @@ impl Queue {
             self.actions.push(Action::Cancel(id));
         }
         let id = self.next_id();
-        self.doubted = None;
+        self.to_recheck = None;
         self.health = Health::Checking { id, commit };
         self.actions.push(Action::Check { id, base: commit, commit, issues: Vec::new() });
     }
@@ -390,7 +390,7 @@ impl Queue {
     }
 
     fn propose_what_passed(&mut self) {
-        for candidate in self.off_train.extract_if(.., |candidate| candidate.outcome == Outcome::Passed) {
+        for candidate in self.off_train.extract_if(.., |candidate| candidate.check == CheckState::Passed) {
             let Candidate { base, commit, .. } = candidate;
             self.actions.extend(candidate.issues().map(|issue| Action::Propose { issue, base, commit }));
         }
@@ -401,13 +401,13 @@ impl Queue {
             let base = self.off_train[place].base;
             if let Health::Green(green) = self.health {
                 if self.is_proposing && base != green {
-                    self.doubted = Some(base);
+                    self.to_recheck = Some(base);
                     return;
                 }
                 // Failure after failure may be the target's own: a date has passed, say, or a service has gone.
-                if self.blamed_in_a_row >= self.blames_before_doubt {
-                    self.blames_before_doubt = 2 * (self.blamed_in_a_row + 1);
-                    self.doubted = Some(green);
+                if self.blamed_in_a_row >= self.blames_before_recheck {
+                    self.blames_before_recheck = 2 * (self.blamed_in_a_row + 1);
+                    self.to_recheck = Some(green);
                     return;
                 }
             }
@@ -420,11 +420,11 @@ impl Queue {
     /// A red candidate whose base is on the target.
     fn next_to_blame(&self) -> Option<usize> {
         let has_landed = |base| !self.train.iter().any(|ahead| ahead.commit == base);
-        self.off_train.iter().position(|red| red.outcome == Outcome::Failed && has_landed(red.base))
+        self.off_train.iter().position(|red| red.check == CheckState::Failed && has_landed(red.base))
     }
 
     fn land(&mut self) {
-        let green = self.train.iter().take_while(|candidate| candidate.outcome == Outcome::Passed).count();
+        let green = self.train.iter().take_while(|candidate| candidate.check == CheckState::Passed).count();
         self.landing = if self.landing_singly > 0 { green.min(1) } else { green };
         if self.landing > 0 {
             let issues = self.train.iter().take(self.landing).flat_map(Candidate::issues).collect();
@@ -434,11 +434,12 @@ impl Queue {
 
     fn build(&mut self) {
         let candidates = self.train.iter().chain(&self.off_train);
-        let checks = candidates.filter(|candidate| candidate.outcome == Outcome::Checking).count();
+        let checks = candidates.filter(|candidate| candidate.check == CheckState::Checking).count();
         let target_checks = usize::from(matches!(self.health, Health::Checking { .. }));
         // A check among the actions is about to take one of the sandboxes that are ready.
         let starting = usize::from(self.actions.iter().any(|action| matches!(action, Action::Check { .. })));
-        let free = self.verifiers.saturating_sub(checks + target_checks).min(self.ready.saturating_sub(starting));
+        let idle_verifiers = self.verifiers.saturating_sub(checks + target_checks);
+        let free = idle_verifiers.min(self.ready.saturating_sub(starting));
         if free == 0 {
             return;
         }

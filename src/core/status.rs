@@ -138,7 +138,7 @@ impl Facts {
             Phase::Active(Activity::Working) => State::Working,
             _ if self.unmet_needs(planned).next().is_some() => State::Waiting,
             Phase::Active(Activity::Queued | Activity::Proposing) | Phase::Claimed => State::Queued,
-            Phase::Active(Activity::Resting(_)) | Phase::Repair | Phase::Begun | Phase::Fresh => State::Ready,
+            Phase::Active(Activity::AwaitingRetry(_)) | Phase::Repair | Phase::Begun | Phase::Fresh => State::Ready,
         }
     }
 

@@ -34,6 +34,7 @@ pub enum Outcome {
     Blocked(String),
 }
 
+/// Runs [`perform`] in a process of its own.
 pub async fn fast_forward(repository: &Repository, step: &Move) -> Result<Outcome> {
     // This name still works after an upgrade has replaced the file.
     let own = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };

@@ -204,7 +204,7 @@ impl Project {
         progress::read(&std::fs::read(self.path(&self.progress_file)).unwrap_or_default())
     }
 
-    /// All that is known, with people's waiting requests taken as granted. It changes nothing but a cache.
+    /// All that is known, with people's waiting requests taken as applied. It changes nothing but a cache.
     pub async fn facts(&self) -> Result<(Facts, Option<Live>)> {
         let (target, database) = (self.target().await?, self.database()?);
         let earlier = database.as_ref().map(|database| database.memo::<Reading>("history")).transpose()?.flatten();
@@ -235,7 +235,7 @@ impl Project {
             facts.plan = self.plan(backlog);
         }
         for pending in database.pending()? {
-            facts.records.entry(pending.key).or_default().grant(&pending.request);
+            facts.records.entry(pending.key).or_default().apply_request(&pending.request);
         }
         let live = if store::running(&self.repository.state_dir()) { database.memo("live")? } else { None };
         Ok((facts, live))

@@ -184,7 +184,7 @@ impl Provisioner {
             sandbox.agent = agent.cloned();
         }
         if let Some(agent) = agent {
-            sandbox.order(Order::StartAgent(agent.clone()), None).await.context("the agent")?;
+            sandbox.order(Order::StartAgent(agent.clone()), None).await.context("cannot start the agent")?;
         }
         Ok(sandbox)
     }

@@ -15,7 +15,7 @@ use super::{Provisioner, sandbox::Sandbox};
 use crate::link::AgentSetup;
 
 /// A sandbox that is ready, or on its way.
-pub type Spare = BoxFuture<'static, Result<Sandbox>>;
+pub type PendingSandbox = BoxFuture<'static, Result<Sandbox>>;
 
 pub struct Pool {
     provisioner: Arc<Provisioner>,
@@ -32,7 +32,7 @@ struct Stock {
     takers: VecDeque<oneshot::Sender<Result<Sandbox>>>,
     /// Oldest first.
     starting: Vec<AbortOnDropHandle<()>>,
-    /// Spares that gave their place up. Each starts only once it is taken, so nothing may wait for it to be ready.
+    /// Spares that were removed to make room under a quota. They still count as ready, and start when they are taken.
     given_up: usize,
 }
 
@@ -87,8 +87,11 @@ impl Pool {
         stock.ready.len() + stock.given_up
     }
 
-    pub fn take(&self) -> Spare {
-        let (mut stock, (taker, sandbox)) = (self.stock.lock(), oneshot::channel());
+    pub fn take(&self) -> PendingSandbox {
+        let (taker, sandbox) = oneshot::channel();
+        let mut stock = self.stock.lock();
+        // A spare that failed to start may have done so in an outage that is over by now.
+        stock.ready.retain(Result::is_ok);
         if stock.ready.is_empty() {
             stock.given_up = stock.given_up.saturating_sub(1);
         }

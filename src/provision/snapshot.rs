@@ -10,6 +10,7 @@ use crate::{
     core::{
         commit::Commit,
         digest::fingerprint,
+        engine::SnapshotChange,
         excerpt, failure,
         setup::Redo,
         text,
@@ -100,8 +101,7 @@ impl Provisioner {
         Ok(None)
     }
 
-    /// Returns whether it ran `setup` on the base image.
-    async fn make_snapshot(&self, tip: Commit) -> Result<bool> {
+    async fn make_snapshot(&self, tip: Commit) -> Result<SnapshotChange> {
         let began = Instant::now();
         let Snapshot { mut image, mut contents, .. } = self.snapshot.lock().clone();
         // Old dependencies must not linger, so a change to them starts from nothing.
@@ -120,12 +120,12 @@ impl Provisioner {
         sandbox.contents.generation += 1;
         let image = sandbox.container.snapshot(&self.key(), &serde_json::to_string(&sandbox.contents)?).await?;
 
-        // Building again may take a tenth of the time.
+        // The pause keeps refreshes to about a tenth of the run's time.
         let rest = sandbox.contents.setup.as_ref().map(|_| (began.elapsed() * 10).max(Duration::from_mins(1)));
         let next_refresh = Instant::now() + rest.unwrap_or_default();
         let mut snapshot = self.snapshot.lock();
         *snapshot = Snapshot { image, contents: sandbox.contents, tip: snapshot.tip, sent: 0, next_refresh };
-        Ok(is_from_nothing)
+        Ok(if is_from_nothing { SnapshotChange::Rebuilt } else { SnapshotChange::Kept })
     }
 
     pub fn follow(&self, tip: Commit) {
@@ -134,12 +134,11 @@ impl Provisioner {
 
     /// Brings the snapshot up to `tip`, if that is due: so that builds in it stay incremental, or so that the
     /// `unstarted` issues' sandboxes need not each be sent the same files.
-    /// Returns whether it was built from nothing, which may show a failure that the old one hid.
-    pub async fn refresh(&self, tip: Commit, unstarted: usize) -> Result<bool> {
+    pub async fn refresh(&self, tip: Commit, unstarted: usize) -> Result<SnapshotChange> {
         let Snapshot { contents, sent, next_refresh, .. } = self.snapshot.lock().clone();
         let head = contents.head();
         if !self.has_snapshots || head == Some(tip) {
-            return Ok(false);
+            return Ok(SnapshotChange::Kept);
         }
         let is_rested = next_refresh <= Instant::now();
         let is_due = if contents.setup.is_some() {
@@ -147,13 +146,13 @@ impl Provisioner {
             is_rested || self.redo(&contents, tip).await? == Redo::FromNothing
         } else {
             let to_send = self.store.with(move |objects| Ok(objects.changes(head, tip)?.len())).await?;
-            // Not until sending has cost as much as a snapshot does, and will again.
+            // A snapshot pays only if sandboxes have been sent more files than it costs, and as many are still to be sent.
             is_rested && sent.min(to_send * unstarted) >= SNAPSHOT_COST
         };
         if !is_due {
-            return Ok(false);
+            return Ok(SnapshotChange::Kept);
         }
-        // This holds if the snapshot cannot be made.
+        // If the snapshot cannot be made, the next try waits this long. Otherwise `make_snapshot` sets the time.
         self.snapshot.lock().next_refresh = Instant::now() + Duration::from_mins(10);
         self.make_snapshot(tip).await
     }

@@ -1,5 +1,5 @@
-//! Runs the [engine](crate::core::engine): it feeds it inputs, and carries out the effects that come back. Nothing is
-//! decided here, and nothing slow runs on the loop: that goes into [`jobs`].
+//! Runs the [engine](crate::core::engine): it feeds it inputs, and carries out the effects that come back. Nothing slow
+//! runs on the loop: that goes into [`jobs`].
 
 mod jobs;
 mod start;
@@ -20,7 +20,7 @@ use self::jobs::{JobHandle, Resources};
 pub use self::start::run;
 use crate::{
     core::{
-        engine::{Effect, Engine, Halt, Input, Job, JobId, Outcome, Spares},
+        engine::{Effect, Engine, Halt, Input, Job, JobId, RunOutcome, SpareCounts},
         failure::Failure,
     },
     store::Database,
@@ -36,17 +36,18 @@ struct Runner {
     jobs: HashMap<JobId, JobHandle>,
     /// Inputs that arose on the loop itself. They go before those from jobs.
     next_inputs: VecDeque<Input>,
-    spares: Option<Spares>,
+    spares: Option<SpareCounts>,
     /// What the engine was last told about the verifiers' pool.
     ready_verifiers: Option<usize>,
-    /// When the backlog's file was last written. Only a server watches it.
-    backlog_written: Option<Option<SystemTime>>,
+    /// Only a server watches the backlog's file.
+    watches_backlog: bool,
+    backlog_written: Option<SystemTime>,
     /// A save has failed, so nothing that follows it may start.
     is_unsaved: bool,
 }
 
 impl Runner {
-    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>, stop: CancellationToken) -> Outcome {
+    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>, stop: CancellationToken) -> RunOutcome {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut is_stopping = false;
@@ -69,11 +70,11 @@ impl Runner {
     }
 
     /// Returns the outcome once the run has ended.
-    fn step(&mut self, input: Input) -> Option<Outcome> {
+    fn step(&mut self, input: Input) -> Option<RunOutcome> {
         if let Some(job) = input.ended_job() {
             self.jobs.remove(&job);
         }
-        if !matches!(input, Input::Tick | Input::People { .. }) {
+        if !matches!(input, Input::Tick | Input::Requests { .. }) {
             tracing::debug!("input: {input}");
         }
         for effect in self.engine.handle(Timestamp::now(), input) {
@@ -138,15 +139,14 @@ impl Runner {
     }
 
     fn tick(&mut self) {
-        match self.database.people() {
-            Ok((controls, requests)) => self.next_inputs.push_back(Input::People { controls, requests }),
+        match self.database.controls_and_requests() {
+            Ok((controls, requests)) => self.next_inputs.push_back(Input::Requests { controls, requests }),
             Err(error) => self.halt(error),
         }
-        if let Some(last_written) = &mut self.backlog_written {
-            let written = self.resources.project().backlog_written();
-            if std::mem::replace(last_written, written) != written {
-                self.next_inputs.push_back(Input::BacklogFileChanged);
-            }
+        let written = self.resources.project().backlog_written();
+        if self.watches_backlog && written != self.backlog_written {
+            self.backlog_written = written;
+            self.next_inputs.push_back(Input::BacklogFileChanged);
         }
         self.next_inputs.push_back(Input::Tick);
     }

@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Runner,
-    jobs::{Resources, Target},
+    jobs::{Resources, TargetBranch},
 };
 use crate::{
     core::{
-        engine::{Beginning, Engine, Halt, Input, Lifetime, Outcome, Settings},
+        engine::{Engine, Halt, Input, Lifetime, RunOutcome, SavedState, Settings},
         event::EventKind,
         facts::Facts,
         failure::Failure,
@@ -45,7 +45,7 @@ pub async fn run(
     lifetime: Lifetime,
     events: Events,
     stop: CancellationToken,
-) -> Result<Option<Outcome>> {
+) -> Result<Option<RunOutcome>> {
     let preflight = Preflight::check(project, lifetime, events.clone()).await?;
     let backend = preflight.backend.clone();
     let (sender, inputs) = mpsc::unbounded_channel();
@@ -144,7 +144,7 @@ impl Preflight {
         } = self;
         let store = Store::open(&project.repository)?;
         backend.clean(false).await?;
-        let (target, target_state) = Target::open(&project, &store, connections.remote.clone()).await?;
+        let (target, target_state) = TargetBranch::open(&project, &store, connections.remote.clone()).await?;
         let tip = target_state.tip;
 
         let settings = Settings {
@@ -161,7 +161,7 @@ impl Preflight {
             process_id: std::process::id(),
             seed: fastrand::u64(..),
         };
-        let beginning = Beginning {
+        let saved = SavedState {
             facts: Facts { target: project.full_name(&branch), plan, records: database.records()?, ..Facts::default() },
             target: target_state,
             log_length: project.path(&project.progress_file).metadata().map_or(0, |log| log.len()),
@@ -185,17 +185,18 @@ impl Preflight {
             events,
             inputs,
         };
-        // Requests that have waited for a run are granted before any work begins.
-        let (controls, requests) = database.people()?;
+        // Requests that have waited for a run are applied before any work begins.
+        let (controls, requests) = database.controls_and_requests()?;
         Ok(Runner {
-            engine: Engine::new(began, settings, beginning),
+            engine: Engine::new(began, settings, saved),
             database,
             resources: Arc::new(resources),
             jobs: HashMap::new(),
-            next_inputs: [Input::People { controls, requests }, Input::Start].into(),
+            next_inputs: [Input::Requests { controls, requests }, Input::Start].into(),
             spares: None,
             ready_verifiers: None,
-            backlog_written: (lifetime == Lifetime::Forever).then_some(None),
+            watches_backlog: lifetime == Lifetime::Forever,
+            backlog_written: None,
             is_unsaved: false,
         })
     }

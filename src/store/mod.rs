@@ -94,7 +94,7 @@ impl Database {
     }
 
     /// All that people have asked of a coordinator.
-    pub fn people(&self) -> Result<(Controls, Vec<PendingRequest>)> {
+    pub fn controls_and_requests(&self) -> Result<(Controls, Vec<PendingRequest>)> {
         Ok((self.memo("controls")?.unwrap_or_default(), self.pending()?))
     }
 

@@ -1,28 +1,20 @@
-//! What a run may still spend, and whether its failures point to the set-up rather than to the issues.
-
-use std::collections::HashMap;
+//! What a run may still spend.
 
 use jiff::civil::Date;
 
 use super::{Effect, context::Context};
-use crate::core::{issue::Number, usage::Usage};
-
-/// This many issues that each fail twice in the same way, with no success between, point to the set-up. A model that
-/// refuses a few issues on one subject stays below it.
-const COMMON_FAILURE: usize = 6;
+use crate::core::usage::Usage;
 
 pub struct Budget {
     iterations: u32,
     usage: Usage,
     /// The last day on which tokens were spent, and how many.
     day: (Date, u64),
-    /// How often each issue has failed in each way since an iteration last ended well.
-    failures: HashMap<(Number, String), u32>,
 }
 
 impl Budget {
     pub fn new(day: (Date, u64)) -> Self {
-        Self { iterations: 0, usage: Usage::default(), day, failures: HashMap::new() }
+        Self { iterations: 0, usage: Usage::default(), day }
     }
 
     pub fn iterations(&self) -> u32 {
@@ -69,17 +61,5 @@ impl Budget {
 
     fn tokens_on(&self, date: Date) -> u64 {
         if self.day.0 == date { self.day.1 } else { 0 }
-    }
-
-    pub fn note_success(&mut self) {
-        self.failures.clear();
-    }
-
-    /// Returns whether issue after issue fails in this way.
-    pub fn note_failure(&mut self, issue: Number, cause: &str) -> bool {
-        // Numbers in the cause, such as a request's id, differ from one time to the next.
-        let way: String = cause.chars().filter(|c| c.is_alphabetic()).take(60).collect();
-        *self.failures.entry((issue, way.clone())).or_default() += 1;
-        self.failures.iter().filter(|((_, own), times)| *own == way && **times > 1).count() >= COMMON_FAILURE
     }
 }

@@ -99,6 +99,11 @@ impl Checks {
         self.open.insert(id, Check { spec, issues, lane, began: cx.now(), attempt, retries: Retries::default() });
     }
 
+    /// Whether a check that could not run stands on another commit than `tip`.
+    pub fn has_failed_attempt_behind(&self, tip: Commit) -> bool {
+        self.open.values().any(|check| matches!(check.attempt, Attempt::DueAt(_)) && check.spec.base != tip)
+    }
+
     pub fn retry_due(&mut self, cx: &mut Context) {
         for check in self.open.values_mut() {
             if matches!(check.attempt, Attempt::DueAt(at) if at <= cx.now()) {
@@ -134,7 +139,8 @@ impl Checks {
             Err(failure) => match cx.decide(&failure, &mut check.retries, None) {
                 Decision::RetryAt(at) => {
                     check.attempt = Attempt::DueAt(at);
-                    if failure.kind == FailureKind::Transient && !std::mem::replace(&mut self.is_paused, true) {
+                    if failure.kind == FailureKind::Transient && !self.is_paused {
+                        self.is_paused = true;
                         cx.emit(None, EventKind::LandingPaused { reason: failure.cause });
                     }
                     return None;

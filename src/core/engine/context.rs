@@ -19,7 +19,7 @@ const WARNING_LIMIT: usize = 10_000;
 
 /// What becomes of a running job when the run is ending.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Ending {
+enum AtRunEnd {
     /// It has begun something that must not be left half done, so it is awaited.
     Awaited,
     /// It is awaited, unless the run is halted.
@@ -32,7 +32,7 @@ pub struct Context {
     settings: Arc<Settings>,
     now: Timestamp,
     effects: Vec<Effect>,
-    running: BTreeMap<JobId, Ending>,
+    running: BTreeMap<JobId, AtRunEnd>,
     last_job: u64,
     halt: Option<Halt>,
     has_cancelled_jobs: bool,
@@ -86,22 +86,22 @@ impl Context {
     }
 
     pub fn start(&mut self, job: Job) -> JobId {
-        let ending = match job {
+        let at_end = match job {
             Job::Land { .. }
             | Job::PushProposal(_)
             | Job::UpdateTracker { .. }
             | Job::OfferBranch { .. }
-            | Job::CleanUp { .. } => Ending::Awaited,
+            | Job::CleanUp { .. } => AtRunEnd::Awaited,
             Job::Work(_)
             | Job::Build { .. }
             | Job::CompareBranch(_)
             | Job::ProposeNotes { .. }
-            | Job::ReadBacklog { .. } => Ending::CancelledOnHalt,
-            Job::Check(_) | Job::ReadTarget { .. } | Job::Poll { .. } | Job::Maintain(_) => Ending::Cancelled,
+            | Job::ReadBacklog { .. } => AtRunEnd::CancelledOnHalt,
+            Job::Check(_) | Job::ReadTarget { .. } | Job::Poll { .. } | Job::Maintain(_) => AtRunEnd::Cancelled,
         };
         self.last_job += 1;
         let id = JobId(self.last_job);
-        self.running.insert(id, ending);
+        self.running.insert(id, at_end);
         self.push(Effect::Start(id, Box::new(job)));
         id
     }
@@ -116,13 +116,13 @@ impl Context {
 
     /// Whether a job is running that keeps the run going.
     pub fn is_busy(&self) -> bool {
-        self.running.values().any(|&ending| ending != Ending::Cancelled)
+        self.running.values().any(|&at_end| at_end != AtRunEnd::Cancelled)
     }
 
     /// Cancels every job that need not finish.
     pub fn cancel_jobs(&mut self) {
         self.has_cancelled_jobs = true;
-        let unneeded = self.running.iter().filter(|(_, ending)| **ending != Ending::Awaited);
+        let unneeded = self.running.iter().filter(|(_, at_end)| **at_end != AtRunEnd::Awaited);
         self.effects.extend(unneeded.map(|(&job, _)| Effect::Cancel(job)));
     }
 

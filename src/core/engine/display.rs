@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Effect, Ended, Input, Job, JobId};
+use super::{Effect, Input, Job, JobId, JobResult};
 
 impl Display for JobId {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -10,7 +10,7 @@ impl Display for JobId {
     }
 }
 
-fn ended<T>(f: &mut Formatter<'_>, job: &JobId, result: &Ended<T>) -> fmt::Result {
+fn ended<T>(f: &mut Formatter<'_>, job: &JobId, result: &JobResult<T>) -> fmt::Result {
     match result {
         Ok(_) => write!(f, "{job} ended"),
         Err(failure) => write!(f, "{job} failed ({:?}): {failure}", failure.kind),
@@ -23,7 +23,7 @@ impl Display for Input {
             Self::Start | Self::Tick | Self::Halt(_) | Self::BacklogFileChanged | Self::VerifiersReady(_) => {
                 write!(f, "{self:?}")
             }
-            Self::People { requests, .. } => write!(f, "{} requests wait", requests.len()),
+            Self::Requests { requests, .. } => write!(f, "{} requests wait", requests.len()),
             Self::SandboxReady(job, sandbox) => write!(f, "{job} has a sandbox at {}", sandbox.work.head),
             Self::IterationEnded(job, result) => write!(f, "{job} has a checkpoint at {}", result.work.head),
             Self::Spent(job, usage) => write!(f, "{job} spent {usage}"),

@@ -42,10 +42,10 @@ pub enum Effect {
         answer: Result<String, String>,
     },
     /// Says how many sandboxes to start ahead of need, and on which commit.
-    KeepSpares(Spares),
+    KeepSpares(SpareCounts),
 
     /// The last effect of a run. No job is running.
-    End(Box<Outcome>),
+    End(Box<RunOutcome>),
 }
 
 /// Work that takes time. Each job ends in exactly one [`Input`](super::Input), whatever happens to it.
@@ -118,7 +118,7 @@ pub struct Assignment {
     pub is_behind: bool,
 }
 
-/// Leave to run one iteration.
+/// What one iteration is given.
 #[derive(Debug)]
 pub struct IterationSpec {
     pub number: u32,
@@ -161,6 +161,8 @@ pub struct Comparison {
     pub ours: Commit,
     /// Where the branch stood when its open pull request was last seen. None if it has no open one.
     pub last_seen: Option<Commit>,
+    /// A commit of Atoll's own that may have been pushed since.
+    pub pushing: Option<Commit>,
     pub tip: Commit,
 }
 
@@ -170,6 +172,8 @@ pub struct ProposalPush {
     pub work: Work,
     /// Where the branch stands. None if it does not exist.
     pub from: Option<Commit>,
+    /// The pull request that this is to update. Nothing is pushed if that has ended.
+    pub pull: Option<u64>,
     pub title: String,
     pub body: String,
 }
@@ -191,14 +195,14 @@ pub struct LogEntry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spares {
+pub struct SpareCounts {
     pub tip: Commit,
     pub workers: usize,
     pub verifiers: usize,
 }
 
 #[derive(Debug)]
-pub struct Outcome {
+pub struct RunOutcome {
     pub summary: Summary,
     pub halt: Option<Halt>,
 }

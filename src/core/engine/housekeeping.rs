@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use jiff::{Timestamp, tz::TimeZone};
+use jiff::Timestamp;
 
 use super::{
-    Job, JobId, LogEntry, Maintenance,
+    Job, JobId, Maintenance, SnapshotChange,
     context::Context,
     issues::{Handle, Issues},
 };
@@ -25,12 +25,11 @@ const OBJECT_GRACE: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Housekeeping {
-    /// Landed issues with loose ends, in the order in which their notes join the log. The first may have a job.
+    /// Landed issues that need cleaning up, in the order in which their notes join the log. The first may have a job.
     to_clean: VecDeque<Handle>,
     cleaning: Option<JobId>,
     /// Cleaning up after the first has failed: how often, and when to try again.
     failed_cleaning: Option<(u32, Timestamp)>,
-    proposing_notes_since: Option<Timestamp>,
     /// The tip that maintenance last ran for.
     maintained: Option<Commit>,
     is_maintaining: bool,
@@ -40,7 +39,7 @@ impl Housekeeping {
     pub fn note_changed(&mut self, issues: &Issues, keys: &BTreeSet<Key>) {
         let mut landed = Vec::new();
         for key in keys {
-            if let Some(landing) = issues.record(key).landed.as_ref().filter(|landing| landing.loose_ends) {
+            if let Some(landing) = issues.record(key).landed.as_ref().filter(|landing| landing.needs_cleanup) {
                 landed.push((landing.at, issues.handle_of(key)));
             }
         }
@@ -80,7 +79,7 @@ impl Housekeeping {
                 }
                 issues.update(cx, &issue, |record| {
                     if let Some(landed) = &mut record.landed {
-                        landed.loose_ends = false;
+                        landed.needs_cleanup = false;
                         landed.log_length = None;
                     }
                 });
@@ -93,46 +92,14 @@ impl Housekeeping {
         }
     }
 
-    /// Pull requests do not carry their notes, so one more pull request adds those of merged issues to the log.
-    pub fn propose_notes(&mut self, cx: &mut Context, issues: &Issues, tip: Commit) {
-        let mut merged = Vec::new();
-        for (key, record) in &issues.facts().records {
-            if let Some(landed) =
-                record.landed.as_ref().filter(|landed| landed.unlogged && !issues.facts().is_removed(key))
-            {
-                // The entry must read the same on every machine and in every run.
-                let text = progress::entry(&record.notes, record.number, TimeZone::UTC.to_datetime(landed.at).date());
-                merged.push((landed.at, LogEntry { number: record.number, key: key.clone(), text }));
-            }
-        }
-        merged.sort_by_key(|(at, entry)| (*at, entry.number));
-        if !merged.is_empty() && self.proposing_notes_since.is_none() {
-            self.proposing_notes_since = Some(cx.now());
-            cx.start(Job::ProposeNotes { tip, entries: merged.into_iter().map(|(_, entry)| entry).collect() });
-        }
-    }
-
-    pub fn notes_proposed(&mut self, cx: &mut Context, issues: &mut Issues, result: Result<Vec<Key>, Failure>) {
-        self.proposing_notes_since = None;
-        let logged = result.unwrap_or_else(|failure| {
-            cx.warn_once(format!("The notes of merged issues are kept, but could not be proposed: {failure}"));
-            Vec::new()
-        });
-        for key in logged {
-            issues.update(cx, &issues.handle_of(&key), |record| {
-                if let Some(landed) = &mut record.landed {
-                    landed.unlogged = false;
-                }
-            });
-        }
-    }
-
-    /// Starts maintenance once for each tip but the first, whose snapshot the run began with.
-    pub fn maintain(&mut self, cx: &mut Context, issues: &Issues, tip: Commit) {
-        if !self.is_maintaining && *self.maintained.get_or_insert(tip) != tip {
+    /// Starts maintenance once for each tip but the first, whose snapshot the run began with. `notes_since` is when
+    /// a job began that is proposing the notes.
+    pub fn maintain(&mut self, cx: &mut Context, issues: &Issues, tip: Commit, notes_since: Option<Timestamp>) {
+        let maintained = *self.maintained.get_or_insert(tip);
+        if !self.is_maintaining && maintained != tip {
             let unstarted = issues.schedule().unstarted();
             let has_more = unstarted > 0 || cx.settings().is_server();
-            let in_use_since = [issues.oldest_in_queue(), self.proposing_notes_since].into_iter().flatten().min();
+            let in_use_since = [issues.oldest_in_queue(), notes_since].into_iter().flatten().min();
             let unused_since = in_use_since.unwrap_or(cx.now()) - OBJECT_GRACE;
             cx.start(Job::Maintain(Maintenance { tip, unstarted: has_more.then_some(unstarted), unused_since }));
             self.maintained = Some(tip);
@@ -140,12 +107,11 @@ impl Housekeeping {
         }
     }
 
-    /// Returns whether the snapshot was rebuilt from nothing.
-    pub fn maintained(&mut self, cx: &mut Context, result: Result<bool, Failure>) -> bool {
+    pub fn maintained(&mut self, cx: &mut Context, result: Result<SnapshotChange, Failure>) -> SnapshotChange {
         self.is_maintaining = false;
         result.unwrap_or_else(|failure| {
             cx.warn_once(format!("Housekeeping failed, and work goes on without it: {failure}"));
-            false
+            SnapshotChange::Kept
         })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{JobId, ToolCall};
 use crate::core::{
-    candidate::Candidate,
+    candidate::BuildResult,
     commit::Commit,
     facts::History,
     failure::Failure,
@@ -17,11 +17,11 @@ use crate::core::{
 };
 
 /// How a job ended.
-pub type Ended<T> = Result<T, Failure>;
+pub type JobResult<T> = Result<T, Failure>;
 
 #[derive(Debug)]
 pub enum Input {
-    /// The run begins. This is the first input.
+    /// The run begins.
     Start,
     /// Time has passed, so a retry or a poll may be due.
     Tick,
@@ -29,7 +29,7 @@ pub enum Input {
     Halt(Halt),
 
     /// What people have asked for, as the database holds it now.
-    People {
+    Requests {
         controls: Controls,
         requests: Vec<PendingRequest>,
     },
@@ -51,23 +51,22 @@ pub enum Input {
     },
 
     // Each job ends in exactly one of the following, in the order in which `Job` lists them.
-    WorkEnded(JobId, Ended<()>),
-    Built(JobId, Ended<Candidate>),
-    Checked(JobId, Ended<CheckResult>),
-    LandingEnded(JobId, Ended<LandingResult>),
-    TargetRead(JobId, Ended<TargetReading>),
-    Polled(JobId, Ended<Poll>),
-    BacklogRead(JobId, Ended<Plan>),
-    TrackerUpdated(JobId, Ended<Delivery<()>>),
-    BranchCompared(JobId, Ended<RemoteBranch>),
-    ProposalPushed(JobId, Ended<Delivery<Pull>>),
+    WorkEnded(JobId, JobResult<()>),
+    Built(JobId, JobResult<BuildResult>),
+    Checked(JobId, JobResult<CheckResult>),
+    LandingEnded(JobId, JobResult<LandingResult>),
+    TargetRead(JobId, JobResult<TargetReading>),
+    Polled(JobId, JobResult<Poll>),
+    BacklogRead(JobId, JobResult<Plan>),
+    TrackerUpdated(JobId, JobResult<UpdateResult>),
+    BranchCompared(JobId, JobResult<RemoteBranch>),
+    ProposalPushed(JobId, JobResult<ProposalResult>),
     /// The issues whose notes the target's log has by now.
-    NotesProposed(JobId, Ended<Vec<Key>>),
-    BranchOffered(JobId, Ended<()>),
+    NotesProposed(JobId, JobResult<Vec<Key>>),
+    BranchOffered(JobId, JobResult<()>),
     /// The length of the log afterwards, if the job appended to it.
-    CleanedUp(JobId, Ended<Option<u64>>),
-    /// Whether the snapshot was rebuilt from nothing.
-    Maintained(JobId, Ended<bool>),
+    CleanedUp(JobId, JobResult<Option<u64>>),
+    Maintained(JobId, JobResult<SnapshotChange>),
 }
 
 impl Input {
@@ -138,11 +137,28 @@ pub enum LandingResult {
     Refused(String),
 }
 
-/// What a server made of something that was sent to it.
 #[derive(Debug)]
-pub enum Delivery<T> {
-    Accepted(T),
+pub enum ProposalResult {
+    Proposed(Pull),
+    /// People have merged, closed or deleted the pull request since the last poll, so nothing was pushed.
+    PullHasEnded,
+    /// The remote or the tracker said no, in these words.
     Refused(String),
+}
+
+#[derive(Debug)]
+pub enum UpdateResult {
+    Done,
+    /// The tracker said no, in these words.
+    Refused(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SnapshotChange {
+    /// It is as it was, or has only been added to.
+    Kept,
+    /// `setup` ran on the base image, which may show a failure that the old snapshot hid.
+    Rebuilt,
 }
 
 /// Where the target stands.
@@ -179,7 +195,7 @@ pub struct PolledPull {
     pub key: Key,
     pub number: u64,
     /// None if it has been deleted.
-    pub pull: Ended<Option<Pull>>,
+    pub pull: JobResult<Option<Pull>>,
 }
 
 /// An issue's branch on the remote, compared with Atoll's own work.
@@ -187,7 +203,8 @@ pub struct PolledPull {
 pub struct RemoteBranch {
     /// None if there is no such branch.
     pub head: Option<Commit>,
-    /// The work together with the commits that the branch has beyond it, if it has any.
+    /// What to build on the branch, if that has commits beyond the work. It holds them if they belong to the open pull
+    /// request, and is the work as it was if they are left from an older one.
     pub advanced: Option<Work>,
     /// Where that work conflicts with the tip.
     pub conflicts: Vec<String>,

@@ -5,22 +5,26 @@
 //!
 //! 1. [`workers`] gives it a sandbox, and grants its agent iterations within the [`budget`].
 //! 2. [`verify`] takes its claim through the merge queue and its [`checks`].
-//! 3. [`target`] lands the verified commit, or [`pulls`] proposes it and waits for people.
+//! 3. [`target`] has the verified commit landed, or [`pulls`] proposes it and waits for people.
 //! 4. [`housekeeping`] tidies up, and [`sync`] tells the tracker.
 //!
-//! [`issues`] holds its record and its phase throughout. This file routes each input to its part, and `routes.rs` has
-//! those that concern several parts.
+//! [`issues`] holds its record and its phase throughout. This file routes each input to its part, and [`on`] has
+//! those that concern several parts. No part hands an issue to the next: each changes the issue's record, and after
+//! every input each takes the issues whose phase is its business.
 
 mod budget;
 mod checks;
+mod common_failures;
 mod context;
 mod display;
 mod effect;
+mod health;
 mod housekeeping;
 mod input;
 mod issues;
+mod notes;
+mod on;
 mod pulls;
-mod routes;
 mod settings;
 mod stats;
 mod sync;
@@ -36,11 +40,12 @@ use self::{
     context::Context,
     housekeeping::Housekeeping,
     issues::Issues,
+    notes::NotesProposal,
     pulls::Pulls,
     sync::TrackerSync,
-    target::Target,
+    target::TargetJobs,
     verify::{Verification, Verified},
-    workers::{Outlook, Workers},
+    workers::{AssignLimits, Workers},
 };
 pub use self::{
     effect::*,
@@ -49,6 +54,7 @@ pub use self::{
     tools::ToolCall,
 };
 use super::{
+    event::EventKind,
     facts::{Activity, Facts, Phase},
     issue::Number,
     record::PendingRequest,
@@ -57,7 +63,7 @@ use super::{
 };
 
 /// What a run begins with. All of it is read from the store and from git, so a run goes on where the last one stopped.
-pub struct Beginning {
+pub struct SavedState {
     /// The history in these is replaced by the target's.
     pub facts: Facts,
     pub target: TargetState,
@@ -84,20 +90,21 @@ pub struct Engine {
     budget: Budget,
     workers: Workers,
     verification: Verification,
-    target: Target,
+    target: TargetJobs,
     pulls: Pulls,
+    notes: NotesProposal,
     housekeeping: Housekeeping,
     sync: TrackerSync,
-    /// People's requests that have yet to be granted.
+    /// People's requests that have yet to be applied.
     requests: Vec<PendingRequest>,
     /// What was last published and asked for, so that neither is repeated.
     live: Option<Live>,
-    spares: Option<Spares>,
+    spares: Option<SpareCounts>,
 }
 
 impl Engine {
-    pub fn new(now: Timestamp, settings: Settings, beginning: Beginning) -> Self {
-        let Beginning { facts, target, log_length, day } = beginning;
+    pub fn new(now: Timestamp, settings: Settings, saved: SavedState) -> Self {
+        let SavedState { facts, target, log_length, day } = saved;
         let verification = Verification::new(target.tip, settings.mode());
         let mut cx = Context::new(settings, now);
         let mut issues = Issues::new(facts, log_length);
@@ -110,8 +117,9 @@ impl Engine {
             budget: Budget::new(day),
             workers: Workers::default(),
             verification,
-            target: Target::default(),
+            target: TargetJobs::default(),
             pulls: Pulls::default(),
+            notes: NotesProposal::default(),
             housekeeping: Housekeeping::default(),
             requests: Vec::new(),
             live: None,
@@ -135,13 +143,14 @@ impl Engine {
     }
 
     fn route(&mut self, input: Input) {
-        let Self { cx, issues, budget, workers, verification, pulls, housekeeping, sync, .. } = self;
+        let Self { cx, issues, budget, workers, verification, pulls, notes, housekeeping, sync, .. } = self;
         match input {
             Input::Start if !cx.settings().polls => self.begin_work(),
+            // With a tracker or a remote, work begins when the first poll has ended, in `backlog_read`.
             Input::Start | Input::Tick => {}
             Input::Halt(halt) => cx.halt(halt),
 
-            Input::People { controls, requests } => {
+            Input::Requests { controls, requests } => {
                 workers.set_controls(controls);
                 self.requests = requests;
             }
@@ -165,8 +174,13 @@ impl Engine {
 
             Input::LandingEnded(_, result) => self.landing_ended(result),
             Input::TargetRead(_, result) => self.target_read(result),
-            Input::BranchCompared(job, result) => pulls.branch_compared(cx, issues, job, result, sync.answered_at()),
-            Input::ProposalPushed(job, result) => pulls.pushed(cx, issues, job, result, sync.answered_at()),
+            Input::BranchCompared(job, result) => pulls.branch_compared(cx, issues, job, result),
+            Input::ProposalPushed(job, result) => {
+                if matches!(result, Ok(ProposalResult::PullHasEnded)) {
+                    sync.poll_now(cx);
+                }
+                pulls.pushed(cx, issues, job, result, sync.answered_at());
+            }
 
             Input::Polled(_, result) => self.polled(result),
             Input::BacklogRead(_, result) => self.backlog_read(result),
@@ -174,13 +188,52 @@ impl Engine {
 
             Input::BranchOffered(job, result) => issues.branch_offered(cx, job, result),
             Input::CleanedUp(_, result) => housekeeping.cleaned_up(cx, issues, result),
-            Input::NotesProposed(_, result) => housekeeping.notes_proposed(cx, issues, result),
+            Input::NotesProposed(_, result) => notes.proposed(cx, issues, result),
             Input::Maintained(_, result) => {
-                if housekeeping.maintained(cx, result) {
-                    verification.doubt_tip();
+                if housekeeping.maintained(cx, result) == SnapshotChange::Rebuilt {
+                    verification.recheck_tip();
                 }
             }
         }
+    }
+
+    /// Says what the run will do.
+    fn begin_work(&mut self) {
+        let Self { cx, issues, .. } = self;
+        let (settings, facts) = (cx.settings(), issues.facts());
+        self.state = RunState::Working;
+        cx.emit(
+            None,
+            EventKind::RunStarted {
+                target: facts.target.clone(),
+                commit: self.verification.tip(),
+                issues: facts.plan.chosen().filter(|planned| facts.landing(planned).is_none()).count(),
+                workers: settings.workers(),
+            },
+        );
+        for remark in &facts.plan.remarks {
+            cx.notice(remark);
+        }
+        if settings.config.check().is_none() {
+            cx.warn(None, "verify = false, so work lands unchecked.");
+        }
+        if let Some(cap) = settings.iteration_cap() {
+            let cap = text::count(cap as usize, "iteration");
+            cx.notice(format!("This run stops after {cap}. --max-iterations changes that."));
+        }
+    }
+
+    fn answer_tool(&mut self, job: JobId, call_id: u64, call: ToolCall) {
+        let is_waiting_for_another = matches!(call, ToolCall::WaitFor(_));
+        let answer = match self.workers.issue_of(job) {
+            Some(issue) => tools::answer(&mut self.cx, &mut self.issues, &issue, call),
+            None => Err("your iteration has ended".into()),
+        };
+        if is_waiting_for_another && answer.is_ok() {
+            // It will need a new sandbox, with the other issue's work merged in.
+            self.workers.release_after_iteration(job);
+        }
+        self.cx.push(Effect::AnswerTool { call_id, answer });
     }
 
     /// Starts all that can start, and ends the run when nothing more can.
@@ -193,7 +246,7 @@ impl Engine {
             self.start_work();
         }
         if self.state != RunState::Starting {
-            self.follow_changed_records();
+            self.act_on_changed_records();
         }
         if is_going(self) {
             self.sync.read(&mut self.cx, &self.issues);
@@ -210,32 +263,32 @@ impl Engine {
         self.publish(is_going(self));
         if self.state == RunState::Ending && !self.cx.has_jobs() {
             self.state = RunState::Ended;
-            let outcome = Outcome { summary: self.summary(), halt: self.cx.halted().cloned() };
+            let outcome = RunOutcome { summary: self.summary(), halt: self.cx.halted().cloned() };
             self.cx.push(Effect::End(Box::new(outcome)));
         }
     }
 
     fn start_work(&mut self) {
-        self.grant_requests();
+        self.apply_requests();
         self.withdraw_unwanted();
-        let Self { cx, issues, budget, workers, verification, target, pulls, housekeeping, .. } = self;
-        issues.wake_rested(cx.now());
+        let Self { cx, issues, budget, workers, verification, target, pulls, notes, housekeeping, .. } = self;
+        issues.end_due_waits(cx.now());
         for verified in verification.advance(cx, issues, workers.limit(cx)) {
             match verified {
-                Verified::Train(commit) => target.land(cx, commit),
+                Verified::Train(commit) => target.schedule_landing(cx, commit),
                 Verified::Proposal(issue, work) => pulls.open(cx, issue, work),
             }
         }
         if !cx.is_halted() {
             let tip = verification.tip();
             pulls.advance(cx, issues, tip);
-            workers.assign(cx, issues, budget, Outlook { tip, room_to_propose: Pulls::room(cx, issues) });
-            housekeeping.maintain(cx, issues, tip);
+            workers.assign(cx, issues, budget, AssignLimits { tip, room_to_propose: Pulls::room(cx, issues) });
+            housekeeping.maintain(cx, issues, tip, notes.running_since());
         }
     }
 
     /// This goes on while a run is ending, so that what has landed is tidied up and the tracker hears of it.
-    fn follow_changed_records(&mut self) {
+    fn act_on_changed_records(&mut self) {
         let Self { cx, issues, housekeeping, sync, .. } = self;
         let changed = issues.take_changed();
         housekeeping.note_changed(issues, &changed);
@@ -266,7 +319,7 @@ impl Engine {
             self.live = Some(live.clone());
             cx.push(Effect::Publish(live));
         }
-        let mut spares = Spares { tip: verification.tip(), workers: 0, verifiers: 0 };
+        let mut spares = SpareCounts { tip: verification.tip(), workers: 0, verifiers: 0 };
         if is_going && issues.active().next().is_some() {
             spares.workers = workers.spares(cx, issues);
             spares.verifiers = verification.spares(cx);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 
 use super::{
-    Comparison, Delivery, Job, JobId, ProposalPush, RemoteBranch,
+    Comparison, Job, JobId, ProposalPush, ProposalResult, RemoteBranch,
     context::Context,
     issues::{Arrival, Handle, Issues},
 };
@@ -24,7 +24,7 @@ use crate::core::{
 };
 
 /// Verified work on its way into a pull request. Each try first compares the remote's branch, and then pushes.
-struct Opening {
+struct PendingProposal {
     issue: Handle,
     work: Work,
     step: Step,
@@ -35,11 +35,7 @@ struct Opening {
 enum Step {
     DueAt(Timestamp),
     Comparing(JobId),
-    /// `from` is where the remote's branch stood.
-    Pushing {
-        job: JobId,
-        from: Option<Commit>,
-    },
+    Pushing(JobId),
 }
 
 /// A pull request that has new feedback or a conflict, while its branch is fetched.
@@ -51,13 +47,13 @@ struct Review {
 
 #[derive(Default)]
 pub struct Pulls {
-    openings: BTreeMap<Number, Opening>,
+    pending: BTreeMap<Number, PendingProposal>,
     reviews: HashMap<JobId, Review>,
 }
 
 impl Pulls {
     pub fn issues(&self) -> impl Iterator<Item = &Handle> {
-        self.openings.values().map(|opening| &opening.issue)
+        self.pending.values().map(|pending| &pending.issue)
     }
 
     /// How many more issues may be begun without passing the limit on open pull requests.
@@ -72,26 +68,26 @@ impl Pulls {
     }
 
     pub fn open(&mut self, cx: &Context, issue: Handle, work: Work) {
-        let opening = Opening { issue, work, step: Step::DueAt(cx.now()), retries: Retries::default() };
-        self.openings.insert(opening.issue.number, opening);
+        let pending = PendingProposal { issue, work, step: Step::DueAt(cx.now()), retries: Retries::for_server() };
+        self.pending.insert(pending.issue.number, pending);
     }
 
     /// Gives up opening the issue's pull request. Returns false while a job is at it, since that cannot be taken back.
     pub fn withdraw(&mut self, issues: &mut Issues, number: Number) -> bool {
-        if self.openings.get(&number).is_some_and(|opening| !matches!(opening.step, Step::DueAt(_))) {
+        if self.pending.get(&number).is_some_and(|pending| !matches!(pending.step, Step::DueAt(_))) {
             return false;
         }
-        self.close_opening(issues, number);
+        self.remove_pending(issues, number);
         true
     }
 
-    fn close_opening(&mut self, issues: &mut Issues, number: Number) -> Option<Opening> {
-        issues.release(number);
-        self.openings.remove(&number)
+    fn remove_pending(&mut self, issues: &mut Issues, number: Number) -> Option<PendingProposal> {
+        issues.clear_activity(number);
+        self.pending.remove(&number)
     }
 
     pub fn advance(&mut self, cx: &mut Context, issues: &Issues, tip: Commit) {
-        for Opening { issue, work, step, .. } in self.openings.values_mut() {
+        for PendingProposal { issue, work, step, .. } in self.pending.values_mut() {
             if matches!(*step, Step::DueAt(at) if at <= cx.now()) {
                 let squash = Squash { work: work.clone(), ..issues.squash(cx, issue, tip) };
                 *step = Step::Comparing(cx.start(comparison(issues, issue, squash, work.head, tip)));
@@ -99,73 +95,70 @@ impl Pulls {
         }
     }
 
-    /// `answered_at` is when the tracker last answered a poll.
     pub fn branch_compared(
         &mut self,
         cx: &mut Context,
         issues: &mut Issues,
         job: JobId,
         result: Result<RemoteBranch, Failure>,
-        answered_at: Option<Timestamp>,
     ) {
         if let Some(review) = self.reviews.remove(&job) {
             return finish_review(cx, issues, review, result);
         }
-        let Some(opening) = self.openings.values_mut().find(|opening| opening.step == Step::Comparing(job)) else {
+        let Some(pending) = self.pending.values_mut().find(|pending| pending.step == Step::Comparing(job)) else {
             return;
         };
-        let (issue, work) = (opening.issue.clone(), opening.work.clone());
+        let (issue, work) = (pending.issue.clone(), pending.work.clone());
         let is_wanted = !cx.is_halted() && issues.is_chosen(&issue) && issues.record(&issue.key).landed.is_none();
         match result {
-            Err(failure) => self.retry(cx, issues, issue.number, &failure, answered_at),
+            Err(failure) => self.retry(cx, issues, issue.number, &failure, None),
             Ok(_) if !is_wanted => {
-                self.close_opening(issues, issue.number);
+                self.remove_pending(issues, issue.number);
                 issues.offer_branch(cx, &issue);
             }
-            // The work has grown by a person's commits, so it goes through the queue again.
+            // The branch has commits that the candidate does not follow, so the work goes through the queue again.
             Ok(RemoteBranch { head: Some(theirs), advanced: Some(advanced), .. }) => {
-                self.close_opening(issues, issue.number);
-                issues.update(cx, &issue, |record| record.follow_branch(theirs, advanced));
+                self.remove_pending(issues, issue.number);
+                issues.update(cx, &issue, |record| record.set_remote_branch(theirs, advanced));
             }
             Ok(RemoteBranch { head: from, .. }) => {
-                // This is saved first: if the push is the last thing that happens, the next run must build on it.
-                issues.update(cx, &issue, |record| record.follow_branch(work.head, work.clone()));
+                issues.update(cx, &issue, |record| record.begin_push(work.clone()));
                 let (config, record) = (&cx.settings().config, issues.record(&issue.key));
                 let (title, body) = comments::proposal(record, work.head, config.check(), config.prices.as_ref());
-                let job = cx.start(Job::PushProposal(ProposalPush { number: issue.number, work, from, title, body }));
-                opening.step = Step::Pushing { job, from };
+                let pull = record.open_pull().map(|pull| pull.number);
+                let push = ProposalPush { number: issue.number, work, from, pull, title, body };
+                pending.step = Step::Pushing(cx.start(Job::PushProposal(push)));
             }
         }
     }
 
+    /// `answered_at` is when the tracker last answered a poll.
     pub fn pushed(
         &mut self,
         cx: &mut Context,
         issues: &mut Issues,
         job: JobId,
-        result: Result<Delivery<Pull>, Failure>,
+        result: Result<ProposalResult, Failure>,
         answered_at: Option<Timestamp>,
     ) {
-        let pushing = self.openings.values().find_map(|opening| match opening.step {
-            Step::Pushing { job: own, from } if own == job => Some((opening.issue.clone(), from)),
-            _ => None,
-        });
-        let Some((issue, from)) = pushing else { return };
+        let Some(pending) = self.pending.values_mut().find(|pending| pending.step == Step::Pushing(job)) else {
+            return;
+        };
+        let (issue, commit) = (pending.issue.clone(), pending.work.head);
         if issues.record(&issue.key).landed.is_some() {
-            self.close_opening(issues, issue.number);
+            self.remove_pending(issues, issue.number);
             return;
         }
         match result {
             Err(failure) => self.retry(cx, issues, issue.number, &failure, answered_at),
-            Ok(Delivery::Refused(words)) => {
-                self.close_opening(issues, issue.number);
-                // The next candidate must not have the refused commit behind it, or it would be refused for that.
-                issues.update(cx, &issue, |record| record.reset_branch(from));
+            Ok(ProposalResult::PullHasEnded) => pending.step = Step::DueAt(cx.now() + cx.settings().poll_interval()),
+            Ok(ProposalResult::Refused(words)) => {
+                self.remove_pending(issues, issue.number);
                 issues.refused(cx, &issue, words);
             }
-            Ok(Delivery::Accepted(Pull { number, url, .. })) => {
-                issues.update(cx, &issue, |record| record.propose(PullRequest { number, url: url.clone() }));
-                self.close_opening(issues, issue.number);
+            Ok(ProposalResult::Proposed(Pull { number, url, .. })) => {
+                issues.update(cx, &issue, |record| record.propose(commit, PullRequest { number, url: url.clone() }));
+                self.remove_pending(issues, issue.number);
                 issues.forget_failures(issue.number);
                 cx.emit(issue.number, EventKind::Proposed { url });
             }
@@ -180,11 +173,11 @@ impl Pulls {
         failure: &Failure,
         answered_at: Option<Timestamp>,
     ) {
-        let Some(opening) = self.openings.get_mut(&number) else { return };
-        let decision = cx.decide(failure, &mut opening.retries, answered_at);
+        let Some(pending) = self.pending.get_mut(&number) else { return };
+        let decision = cx.decide(failure, &mut pending.retries, answered_at);
         if let Decision::RetryAt(at) = decision {
-            opening.step = Step::DueAt(at);
-        } else if let Some(Opening { issue, .. }) = self.close_opening(issues, number)
+            pending.step = Step::DueAt(at);
+        } else if let Some(PendingProposal { issue, .. }) = self.remove_pending(issues, number)
             && decision == Decision::GiveUp
             && issues.record(&issue.key).landed.is_none()
         {
@@ -224,7 +217,7 @@ impl Pulls {
         let Some(Phase::Proposed(proposal)) = issues.phase(issue.number).filter(|_| issues.is_chosen(issue)) else {
             return;
         };
-        pull.feedback.retain(|feedback| !proposal.heard.contains(&feedback.id));
+        pull.feedback.retain(|feedback| !proposal.sent_feedback.contains(&feedback.id));
         let is_under_review = self.reviews.values().any(|review| review.issue == *issue);
         if !is_under_review && (pull.conflicted || !pull.feedback.is_empty()) {
             let review = Review { issue: issue.clone(), proposal: proposal.clone(), feedback: pull.feedback };
@@ -236,8 +229,17 @@ impl Pulls {
 
 fn comparison(issues: &Issues, issue: &Handle, squash: Squash, ours: Commit, tip: Commit) -> Job {
     let proposal = issues.record(&issue.key).proposal.as_ref();
-    let last_seen = proposal.filter(|proposal| proposal.pull.is_some()).map(|proposal| proposal.commit);
-    Job::CompareBranch(Comparison { number: issue.number, key: issue.key.clone(), squash, ours, last_seen, tip })
+    let open = proposal.filter(|proposal| proposal.pull.is_some());
+    let (last_seen, pushing) = (open.map(|open| open.commit), open.and_then(|open| open.pushing));
+    Job::CompareBranch(Comparison {
+        number: issue.number,
+        key: issue.key.clone(),
+        squash,
+        ours,
+        last_seen,
+        pushing,
+        tip,
+    })
 }
 
 /// Sends the work back to its agent. A tracker that is still working a merge out reports a conflict, so only one that
@@ -252,12 +254,12 @@ fn finish_review(cx: &mut Context, issues: &mut Issues, review: Review, result: 
         return;
     }
     if let (Some(theirs), Some(advanced)) = (branch.head, branch.advanced) {
-        issues.update(cx, &issue, |record| record.follow_branch(theirs, advanced));
+        issues.update(cx, &issue, |record| record.set_remote_branch(theirs, advanced));
     }
     if !feedback.is_empty() {
         let text = feedback.iter().map(|feedback| feedback.text.trim()).collect::<Vec<_>>().join("\n\n");
         issues.send_back(cx, &issue, ReworkReason::Review { text });
-        issues.update(cx, &issue, |record| record.hear_feedback(feedback.into_iter().map(|feedback| feedback.id)));
+        issues.update(cx, &issue, |record| record.mark_feedback_sent(feedback.into_iter().map(|feedback| feedback.id)));
     } else if !branch.conflicts.is_empty() {
         issues.send_back(cx, &issue, ReworkReason::Conflict { paths: branch.conflicts });
     }

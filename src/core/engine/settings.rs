@@ -62,7 +62,11 @@ impl Settings {
         self.config.limits.run_tokens.filter(|_| !self.is_server())
     }
 
-    /// How long an outage or a red target is waited out. A server waits for ever.
+    pub fn poll_interval(&self) -> Duration {
+        self.config.tracker.poll.unwrap_or(Duration::from_mins(1))
+    }
+
+    /// How long the engine waits out an outage or a red target. In a server it has no limit.
     pub fn patience(&self) -> Option<Duration> {
         (!self.is_server()).then_some(self.config.limits.outage)
     }

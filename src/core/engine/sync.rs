@@ -4,12 +4,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
-    time::Duration,
 };
 
 use jiff::Timestamp;
 
-use super::{Delivery, Job, JobId, Poll, PolledPull, TrackerUpdate, context::Context, issues::Issues};
+use super::{Job, JobId, Poll, PolledPull, TrackerUpdate, UpdateResult, context::Context, issues::Issues};
 use crate::core::{
     comments,
     commit::Commit,
@@ -20,8 +19,6 @@ use crate::core::{
     pull::PullState,
     record::{Record, TrackerState},
 };
-
-const POLL_EVERY: Duration = Duration::from_mins(1);
 
 enum Polling {
     Off,
@@ -71,6 +68,13 @@ impl TrackerSync {
     /// Whether the tracker has yet to hear of something, and is worth waiting for.
     pub fn has_writes(&self) -> bool {
         self.writes.values().any(|(write, _)| !matches!(write, Write::GivenUp))
+    }
+
+    /// Brings the next poll forward, unless one is under way.
+    pub fn poll_now(&mut self, cx: &Context) {
+        if let Polling::DueAt(at) = &mut self.polling {
+            *at = cx.now();
+        }
     }
 
     pub fn backlog_changed(&mut self, cx: &Context) {
@@ -159,16 +163,14 @@ impl TrackerSync {
 
     /// Starts the writes that are due. A run with no tracker makes none.
     pub fn write(&mut self, cx: &mut Context, issues: &Issues) {
-        let has_tracker = self.open.is_some();
-        self.writes.retain(|key, (write, _)| {
-            if !matches!(write, Write::DueAt(at) if *at <= cx.now()) {
-                return true;
+        let is_due = |write: &Write| matches!(write, Write::DueAt(at) if *at <= cx.now());
+        let due: Vec<_> = self.writes.extract_if(.., |_, (write, _)| is_due(write)).collect();
+        for (key, (_, retries)) in due {
+            if let Some(update) = due_update(cx, issues, &key).filter(|_| self.open.is_some()) {
+                let job = cx.start(Job::UpdateTracker { number: issues.record(&key).number, update: update.clone() });
+                self.writes.insert(key, (Write::Running(job, update), retries));
             }
-            let Some(update) = due_update(cx, issues, key).filter(|_| has_tracker) else { return false };
-            let job = cx.start(Job::UpdateTracker { number: issues.record(key).number, update: update.clone() });
-            *write = Write::Running(job, update);
-            true
-        });
+        }
     }
 
     pub fn updated(
@@ -176,7 +178,7 @@ impl TrackerSync {
         cx: &mut Context,
         issues: &mut Issues,
         job: JobId,
-        result: Result<Delivery<()>, Failure>,
+        result: Result<UpdateResult, Failure>,
     ) {
         let running = self.writes.iter().find_map(|(key, (write, _))| match write {
             Write::Running(own, update) if *own == job => Some((key.clone(), update.state())),
@@ -186,13 +188,16 @@ impl TrackerSync {
         let issue = issues.handle_of(&key);
         let Some((write, retries)) = self.writes.get_mut(&key) else { return };
         let cause = match result {
-            Ok(Delivery::Accepted(())) => {
+            Ok(UpdateResult::Done) => {
                 self.writes.remove(&key);
                 return issues.update(cx, &issue, |record| record.tracker_state = Some(state));
             }
-            Ok(Delivery::Refused(words)) => words,
+            Ok(UpdateResult::Refused(words)) => words,
             Err(failure) => match cx.decide(&failure, retries, self.answered_at) {
-                Decision::RetryAt(at) => return *write = Write::DueAt(at),
+                Decision::RetryAt(at) => {
+                    *write = Write::DueAt(at);
+                    return;
+                }
                 Decision::GiveUp | Decision::Halt => failure.cause,
             },
         };
@@ -202,7 +207,7 @@ impl TrackerSync {
 }
 
 fn next_poll(cx: &Context) -> Timestamp {
-    cx.now() + cx.settings().config.tracker.poll.unwrap_or(POLL_EVERY)
+    cx.now() + cx.settings().poll_interval()
 }
 
 /// What the tracker should be told about an issue, if it has not been told that already.
@@ -211,7 +216,7 @@ fn due_update(cx: &Context, issues: &Issues, key: &Key) -> Option<TrackerUpdate>
     let told = record.tracker_state.as_ref()?;
     let update = if let Some(park) = issues.facts().park(key) {
         let text = comments::parked(record, park);
-        TrackerUpdate::Parked { id: fingerprint([&text, &record.forgiven.iterations.to_string()]), text }
+        TrackerUpdate::Parked { id: fingerprint([&text, &record.spent_before_retry.iterations.to_string()]), text }
     } else if let Some(landed) = &record.landed {
         let text = comments::landed(&landed.target, landed.commit, cx.settings().config.check());
         TrackerUpdate::Landed { id: format!("landed-{}", landed.commit), text }

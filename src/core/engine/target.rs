@@ -21,19 +21,27 @@ struct PendingLanding {
     retries: Retries,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ReadingFor {
+    #[default]
+    Itself,
+    /// A poll of the tracker waits for a reading that begins after it.
+    Poll,
+}
+
 #[derive(Default)]
-pub struct Target {
+pub struct TargetJobs {
     job: Option<JobId>,
     landing: Option<PendingLanding>,
     read_at: Option<Timestamp>,
-    /// A poll of the tracker waits for a reading that begins after it.
-    is_reading_wanted: bool,
-    is_reading_for_poll: bool,
+    next_reading: ReadingFor,
+    running_reading: ReadingFor,
 }
 
-impl Target {
-    pub fn land(&mut self, cx: &Context, to: Commit) {
-        self.landing = Some(PendingLanding { to, not_before: cx.now(), retries: Retries::default() });
+impl TargetJobs {
+    /// [`Self::advance`] starts the job, once no other is at the target.
+    pub fn schedule_landing(&mut self, cx: &Context, to: Commit) {
+        self.landing = Some(PendingLanding { to, not_before: cx.now(), retries: Retries::for_server() });
     }
 
     /// The train that was to land no longer stands on the tip.
@@ -42,7 +50,7 @@ impl Target {
     }
 
     pub fn read_for_poll(&mut self) {
-        self.is_reading_wanted = true;
+        self.next_reading = ReadingFor::Poll;
     }
 
     /// `merged` lists the commits of merged pull requests, which the target must still have.
@@ -54,17 +62,16 @@ impl Target {
         let is_local_poll_due = cx.settings().mode() == Mode::Local && last_read + LOCAL_POLL <= cx.now();
         if let Some(landing) = self.landing.as_ref().filter(|landing| landing.not_before <= cx.now()) {
             self.job = Some(cx.start(Job::Land { to: landing.to }));
-        } else if self.is_reading_wanted || is_local_poll_due {
-            self.is_reading_for_poll = std::mem::take(&mut self.is_reading_wanted);
+        } else if self.next_reading == ReadingFor::Poll || is_local_poll_due {
+            self.running_reading = std::mem::take(&mut self.next_reading);
             self.job = Some(cx.start(Job::ReadTarget { merged: merged() }));
         }
     }
 
-    /// Returns whether a poll was waiting for this reading.
-    pub fn reading_ended(&mut self, cx: &Context) -> bool {
+    pub fn reading_ended(&mut self, cx: &Context) -> ReadingFor {
         self.job = None;
         self.read_at = Some(cx.now());
-        std::mem::take(&mut self.is_reading_for_poll)
+        self.running_reading
     }
 
     /// The landing had an answer, of whatever kind.
@@ -74,15 +81,13 @@ impl Target {
         self.read_at = Some(cx.now());
     }
 
-    /// Returns whether to give the landing up. Otherwise it is tried again, unless the run is ending.
-    pub fn landing_failed(&mut self, cx: &mut Context, failure: &Failure) -> bool {
+    pub fn landing_failed(&mut self, cx: &mut Context, failure: &Failure) -> Decision {
         self.job = None;
-        let Some(landing) = &mut self.landing else { return false };
-        match cx.decide(failure, &mut landing.retries, None) {
-            Decision::RetryAt(at) => landing.not_before = at,
-            Decision::GiveUp => self.landing = None,
-            Decision::Halt => {}
+        let Some(landing) = &mut self.landing else { return Decision::Halt };
+        let decision = cx.decide(failure, &mut landing.retries, None);
+        if let Decision::RetryAt(at) = decision {
+            landing.not_before = at;
         }
-        self.landing.is_none()
+        decision
     }
 }

@@ -1,30 +1,25 @@
-//! The way of a claimed issue through the merge queue, and the health of the target.
+//! The way of a claimed issue through the merge queue.
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
-
 use super::{
-    CheckResult, Halt, Job, JobId,
-    checks::{Checks, RedCheck},
+    CheckResult, Job, JobId,
+    checks::Checks,
     context::Context,
+    health::{RedTarget, TargetHealth},
     issues::{Handle, Issues},
 };
 use crate::core::{
-    candidate::{Candidate, Rejection, Submission},
+    candidate::{BuildResult, Rejection, Submission},
     commit::Commit,
     config::Mode,
     event::EventKind,
-    excerpt,
     facts::Activity,
-    failure::{Decision, Failure, Retries},
+    failure::Failure,
     issue::Number,
     queue::{Action, Built, Id, Queue},
     record::{ReworkReason, Work},
 };
-
-/// After this many moves of the target in a row that each threw candidates away, the check is too slow to keep up.
-const MOST_OVERTAKES: u32 = 6;
 
 /// Work that has passed the check, and is to be delivered.
 pub enum Verified {
@@ -40,13 +35,6 @@ struct Queued {
     commit: Option<Commit>,
 }
 
-/// The target has failed its own check, and has not passed one since.
-#[derive(Default)]
-struct RedTarget {
-    retries: Retries,
-    recheck_at: Option<Timestamp>,
-}
-
 pub struct Verification {
     queue: Queue,
     checks: Checks,
@@ -56,9 +44,7 @@ pub struct Verification {
     landing: Vec<Number>,
     verifiers: usize,
     ready_verifiers: usize,
-    has_been_green: bool,
-    red_target: Option<RedTarget>,
-    overtakes: u32,
+    health: TargetHealth,
 }
 
 impl Verification {
@@ -71,9 +57,7 @@ impl Verification {
             landing: Vec::new(),
             verifiers: 1,
             ready_verifiers: 0,
-            has_been_green: false,
-            red_target: None,
-            overtakes: 0,
+            health: TargetHealth::default(),
         }
     }
 
@@ -98,25 +82,27 @@ impl Verification {
         self.ready_verifiers = ready;
     }
 
-    pub fn doubt_tip(&mut self) {
-        self.queue.doubt_tip();
+    pub fn recheck_tip(&mut self) {
+        self.queue.recheck_tip();
     }
 
     pub fn cancel_checks(&mut self, cx: &mut Context) {
         self.checks.cancel_all(cx);
     }
 
-    /// Submits what is claimed, and carries out what the queue then wants done.
+    /// Submits each issue whose phase is `Claimed`, and carries out what the queue then wants done.
     pub fn advance(&mut self, cx: &mut Context, issues: &mut Issues, workers: usize) -> Vec<Verified> {
         while let Some(issue) = issues.take_for_queue(cx.now()) {
             cx.emit(issue.number, EventKind::Submitted);
             self.queue.submit(issue.number);
             self.queued.insert(issue.number, Queued { issue, commit: None });
         }
+        // A proposal's check stays on its own base, where `setup` may be broken for good.
+        if cx.settings().mode() == Mode::PullRequest && self.checks.has_failed_attempt_behind(self.tip()) {
+            self.queue.restart(self.tip());
+        }
         self.checks.retry_due(cx);
-        if let Some(red) = &mut self.red_target
-            && red.recheck_at.take_if(|at| *at <= cx.now()).is_some()
-        {
+        if self.health.take_due_recheck(cx.now()) {
             self.queue.recheck_red_target();
         }
         let settings = cx.settings();
@@ -171,7 +157,12 @@ impl Verification {
                 issues.set_activity(issue.number, Activity::Proposing);
                 return Some(Verified::Proposal(issue, Work { head: commit, ..Work::at(base) }));
             }
-            Action::TargetIsRed(id) => self.target_is_red(cx, issues, id),
+            Action::TargetIsRed(id) => {
+                let red = self.checks.take_red(id)?;
+                if self.health.failed(cx, &issues.facts().target, &red) == RedTarget::Tolerated {
+                    self.queue.tolerate_red_target();
+                }
+            }
         }
         None
     }
@@ -192,16 +183,20 @@ impl Verification {
         })
     }
 
-    pub fn built(&mut self, cx: &mut Context, issues: &mut Issues, job: JobId, result: Result<Candidate, Failure>) {
+    pub fn built(&mut self, cx: &mut Context, issues: &mut Issues, job: JobId, result: Result<BuildResult, Failure>) {
         let Some((id, numbers)) = self.builds.remove(&job) else { return };
-        let nothing = Candidate::default();
+        let nothing = BuildResult::default();
         let candidate = result.as_ref().unwrap_or(&nothing);
         let included = candidate.included.iter().map(|(number, _)| *number).collect();
-        if !self.queue.built(id, &Built { commit: candidate.commit, included, deferred: candidate.deferred.clone() }) {
+        let built = Built { commit: candidate.commit, included, deferred: candidate.deferred.clone() };
+        let is_current = self.queue.built(id, &built);
+        if !is_current {
             return;
         }
         for (number, commit) in &candidate.included {
-            self.queued.entry(*number).and_modify(|queued| queued.commit = Some(*commit));
+            if let Some(queued) = self.queued.get_mut(number) {
+                queued.commit = Some(*commit);
+            }
         }
         for number in numbers {
             if candidate.deferred.contains(&number) || candidate.included.iter().any(|(own, _)| *own == number) {
@@ -212,6 +207,7 @@ impl Verification {
                 (Err(failure), _) => issues.fail(cx, &issue, failure, None),
                 (_, Some((_, Rejection::SendBack(reason)))) => issues.send_back(cx, &issue, reason.clone()),
                 (_, Some((_, Rejection::Park(park)))) => issues.park(cx, &issue, park.clone()),
+                (_, Some((_, Rejection::Failed(failure)))) => issues.fail(cx, &issue, failure, None),
                 // It left the backlog while an earlier landing of it was under way.
                 (_, None) => issues.offer_branch(cx, &issue),
             }
@@ -222,47 +218,15 @@ impl Verification {
         let Some(checked) = self.checks.ended(cx, job, result) else { return };
         self.queue.checked(checked.id, checked.passed);
         if checked.passed && checked.is_of_target {
-            self.has_been_green = true;
-            if self.red_target.take().is_some() {
-                cx.notice(format!("{} is green again, so landing goes on.", issues.facts().target));
-            }
+            self.health.passed(cx, &issues.facts().target);
         }
     }
 
+    /// The issue's phase becomes `Repair`, which `Workers::assign` takes before any other.
     fn blame(&mut self, cx: &mut Context, issues: &mut Issues, id: Id, number: Number) {
         let (Some(issue), Some(red)) = (self.dequeue(issues, number), self.checks.take_red(id)) else { return };
         self.checks.seek_second_opinion(cx, &red);
         issues.send_back(cx, &issue, ReworkReason::Red { ending: red.failure.ending, output: red.failure.output });
-    }
-
-    fn target_is_red(&mut self, cx: &mut Context, issues: &Issues, id: Id) {
-        let Some(RedCheck { spec, failure }) = self.checks.take_red(id) else { return };
-        let (settings, target) = (cx.settings(), &issues.facts().target);
-        let evidence = format!(
-            "on {}, the check {}\n{}",
-            spec.commit.short(),
-            failure.ending,
-            excerpt::of(&failure.output, 3000).trim_end()
-        );
-        if settings.has_named_issues && !self.has_been_green {
-            let going_on = "Going on, since you named the issues. Only work that makes it pass will land.";
-            cx.warn(None, format!("{target} is already red: {evidence}\n{going_on}"));
-            return self.queue.tolerate_red_target();
-        }
-        if !settings.is_server() && !self.has_been_green {
-            let hint =
-                "fix it, or have an agent do so with `atoll --issue N`. `atoll exec` runs a command as the check does";
-            return cx.halt(Halt::Failed(Failure::fatal(format!("{target} is already red: {evidence}\nhint: {hint}"))));
-        }
-        if self.red_target.is_none() {
-            cx.emit(None, EventKind::LandingPaused { reason: format!("{target} is red: {evidence}") });
-        }
-        let red = self.red_target.get_or_insert_default();
-        let outage =
-            Failure::transient(format!("{target} is red, so nothing can land. Agents go on, and their work is kept."));
-        if let Decision::RetryAt(at) = cx.decide(&outage, &mut red.retries, None) {
-            red.recheck_at = Some(at);
-        }
     }
 
     /// Takes an issue out of the queue. Returns false if it is too late, because the issue is landing.
@@ -276,15 +240,14 @@ impl Verification {
 
     fn dequeue(&mut self, issues: &mut Issues, number: Number) -> Option<Handle> {
         let Queued { issue, .. } = self.queued.remove(&number)?;
-        issues.release(number);
+        issues.clear_activity(number);
         Some(issue)
     }
 
     /// The train has landed. Returns its issues, each with its own commit.
     pub fn landed(&mut self) -> Vec<(Handle, Commit)> {
         self.queue.landed();
-        self.has_been_green = true;
-        self.overtakes = 0;
+        self.health.landed();
         let landed = self.landing.drain(..).filter_map(|number| self.queued.remove(&number));
         landed.map(|queued| (queued.issue, queued.commit.unwrap_or(self.queue.tip()))).collect()
     }
@@ -303,22 +266,12 @@ impl Verification {
         if settings.mode() == Mode::PullRequest && !is_rewritten {
             return self.queue.follow(tip);
         }
-        // The check of the target itself may be what never gets to finish.
-        let loses_work = self.queue.has_train() || !self.queued.is_empty() && self.red_target.is_none();
+        // Issues that wait lose time too, since the tip's own check starts again. On a red target they wait anyway.
+        let is_waiting_for_tip = !self.queued.is_empty() && !self.health.is_red();
+        if self.queue.has_train() || is_waiting_for_tip {
+            self.health.overtaken(cx, target);
+        }
         self.landing.clear();
         self.queue.restart(tip);
-        self.overtakes += u32::from(loses_work);
-        if !loses_work || self.overtakes != MOST_OVERTAKES || settings.mode() != Mode::Push {
-            return;
-        }
-        let what =
-            format!("{target} moves faster than the check: it has moved {MOST_OVERTAKES} times before work could land");
-        let hint =
-            "set mode = \"pull-request\" under [deliver], make `verify` quicker, or run when the branch is quiet";
-        if settings.is_server() {
-            cx.emit(None, EventKind::LandingPaused { reason: format!("{what}\nhint: {hint}") });
-        } else {
-            cx.halt(Halt::Failed(Failure::fatal(format!("{what}\nhint: {hint}"))));
-        }
     }
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::{
     Assignment, Effect, Halt, IterationSpec, Job, JobId, ReadySandbox,
     budget::Budget,
+    common_failures::CommonFailures,
     context::{Context, free_lane},
     issues::{Handle, Issues},
 };
@@ -16,14 +17,15 @@ use crate::core::{
     event::EventKind,
     failure::Failure,
     issue::Number,
-    record::{End, IterationResult, Park, ReworkReason},
+    record::{End, IterationResult, ReworkReason},
     status::Controls,
     usage::Usage,
 };
 
 /// Enough for several workers to finish at once. Each spare holds an agent's runtime in memory.
 const MOST_SPARES: usize = 16;
-/// How many iterations in a row a rate limit may cut short. They cost tokens, although they do not count.
+/// After this many iterations in a row that a rate limit cut short, the job counts as failed. They cost tokens, although
+/// they are not charged.
 const MOST_INTERRUPTIONS: u32 = 10;
 
 /// A worker, while it has an issue.
@@ -41,12 +43,13 @@ struct WorkerSlot {
 pub struct Workers {
     slots: BTreeMap<JobId, WorkerSlot>,
     controls: Controls,
-    /// When the model last saw an iteration through.
+    common_failures: CommonFailures,
+    /// When the model last answered any agent.
     model_answered_at: Option<Timestamp>,
 }
 
 /// What must be known about the rest of the run before an issue is begun.
-pub struct Outlook {
+pub struct AssignLimits {
     pub tip: Commit,
     /// How many more issues may be begun before too many pull requests are open.
     pub room_to_propose: usize,
@@ -89,21 +92,23 @@ impl Workers {
     }
 
     /// Gives each free worker an issue.
-    pub fn assign(&mut self, cx: &mut Context, issues: &mut Issues, budget: &Budget, mut outlook: Outlook) {
+    pub fn assign(&mut self, cx: &mut Context, issues: &mut Issues, budget: &Budget, mut bounds: AssignLimits) {
         let limits = &cx.settings().config.limits;
         while self.slots.len() < self.limit(cx) && self.may_iterate(cx, budget) {
             let can_finish =
                 capacity::may_begin(budget.iterations_left(cx), issues.active().count(), limits.issue_iterations);
-            let Some(issue) = issues.take_for_worker(can_finish && outlook.room_to_propose > 0) else { break };
-            outlook.room_to_propose = outlook.room_to_propose.saturating_sub(1);
+            let Some(issue) = issues.take_for_worker(can_finish && bounds.room_to_propose > 0) else { break };
+            bounds.room_to_propose = bounds.room_to_propose.saturating_sub(1);
             let title = issues.planned(&issue).map(|planned| planned.issue.title.clone()).unwrap_or_default();
+            let earlier_landing = issues.facts().history.get(&issue.key).map(|landing| landing.commit);
             issues.update(cx, &issue, |record| {
                 record.reopen();
+                record.earlier_landing = earlier_landing;
                 record.title = title.clone();
             });
             let record = issues.record(&issue.key);
             if let Some(park) = record.exhausted(limits) {
-                issues.release(issue.number);
+                issues.clear_activity(issue.number);
                 issues.park(cx, &issue, park);
                 continue;
             }
@@ -112,12 +117,12 @@ impl Workers {
             let job = cx.start(Job::Work(Assignment {
                 number: issue.number,
                 key: issue.key.clone(),
-                squash: issues.squash(cx, &issue, outlook.tip),
+                squash: issues.squash(cx, &issue, bounds.tip),
                 saved: record.saved.clone(),
-                tip: outlook.tip,
+                tip: bounds.tip,
                 is_behind: record.behind,
             }));
-            self.slots.insert(job, WorkerSlot { issue, lane, tip: outlook.tip, is_leaving: false, interruptions: 0 });
+            self.slots.insert(job, WorkerSlot { issue, lane, tip: bounds.tip, is_leaving: false, interruptions: 0 });
         }
         let is_short = self.slots.len() >= self.limit(cx) && issues.schedule().has_ready_work();
         let now = cx.now();
@@ -133,7 +138,7 @@ impl Workers {
         if issues.record(&slot.issue.key).landed.is_none() && (has_work || sandbox.setup_error.is_some()) {
             issues.update(cx, &slot.issue, |record| {
                 if has_work {
-                    record.rebase(sandbox.work);
+                    record.set_merged_work(sandbox.work);
                     record.behind = sandbox.is_behind;
                 }
                 record.last_error = sandbox.setup_error.or(record.last_error.take());
@@ -174,7 +179,6 @@ impl Workers {
     ) {
         let Some(slot) = self.slots.get_mut(&job) else { return };
         let issue = slot.issue.clone();
-        slot.is_leaving |= result.is_last;
         let error = match &result.end {
             End::Failed(cause) => Some(format!("the agent {cause}")),
             _ => None,
@@ -193,10 +197,9 @@ impl Workers {
         } else {
             slot.interruptions = 0;
             issues.forget_failures(issue.number);
-            self.model_answered_at = Some(cx.now());
             match &error {
-                None => budget.note_success(),
-                Some(error) if budget.note_failure(issue.number, error) => {
+                None => self.common_failures.clear(),
+                Some(error) if self.common_failures.note(issue.number, error) => {
                     let hint = format!("see `atoll logs {}` and `atoll doctor`", issue.number.0);
                     let cause = format!("issue after issue fails the same way: {error}\nhint: {hint}");
                     cx.halt(Halt::Failed(Failure::fatal(cause)));
@@ -204,20 +207,18 @@ impl Workers {
                 Some(_) => {}
             }
         }
+        slot.is_leaving |= result.is_last || slot.interruptions >= MOST_INTERRUPTIONS;
         // People may have merged its pull request meanwhile, and a landed issue takes no more work.
         if issues.record(&issue.key).landed.is_some() {
             return;
         }
         issues.note_touched(issue.number, &result.touched);
-        issues.update(cx, &issue, |record| record.absorb(result));
-        if slot.interruptions >= MOST_INTERRUPTIONS {
-            let cause = format!("the model's provider cut {MOST_INTERRUPTIONS} of its iterations in a row short");
-            issues.park(cx, &issue, Park::Broken { cause });
-        }
+        issues.update(cx, &issue, |record| record.apply_iteration(result));
     }
 
     pub fn spent(&mut self, cx: &mut Context, issues: &mut Issues, budget: &mut Budget, job: JobId, usage: Usage) {
         budget.spend(cx, usage);
+        self.model_answered_at = Some(cx.now());
         if let Some(issue) = self.issue_of(job) {
             issues.update(cx, &issue, |record| record.usage += usage);
             cx.emit(issue.number, EventKind::Usage { usage });
@@ -245,10 +246,11 @@ impl Workers {
         }
     }
 
+    /// A claimed issue needs no handing on: without a worker its phase is `Claimed`, and `Verification::advance` takes it.
     pub fn work_ended(&mut self, cx: &mut Context, issues: &mut Issues, job: JobId, result: Result<(), Failure>) {
-        let Some(WorkerSlot { issue, lane, .. }) = self.slots.remove(&job) else { return };
+        let Some(WorkerSlot { issue, lane, interruptions, .. }) = self.slots.remove(&job) else { return };
         cx.emit(issue.number, EventKind::Released { lane });
-        issues.release(issue.number);
+        issues.clear_activity(issue.number);
         let record = issues.record(&issue.key);
         if record.landed.is_some() {
             return;
@@ -259,6 +261,10 @@ impl Workers {
             issues.offer_branch(cx, &issue);
         } else if let Err(failure) = result {
             issues.fail(cx, &issue, &failure, self.model_answered_at);
+        } else if interruptions >= MOST_INTERRUPTIONS {
+            let cause =
+                format!("the model's provider cut {interruptions} iterations of {} in a row short", issue.number);
+            issues.fail(cx, &issue, &Failure::transient(cause), self.model_answered_at);
         }
     }
 }

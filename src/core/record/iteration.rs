@@ -58,7 +58,7 @@ impl IterationResult {
 }
 
 impl Record {
-    pub fn absorb(&mut self, result: IterationResult) {
+    pub fn apply_iteration(&mut self, result: IterationResult) {
         // Notes that went into a stash or onto a side branch come back when that is applied.
         let may_repeat_notes = !self.saved.is_empty();
         self.work = Some(result.work);
@@ -81,20 +81,20 @@ impl Record {
         match result.end {
             End::Interrupted => {}
             End::Failed(cause) => self.last_error = Some(format!("The agent {cause}.")),
-            End::Said(said) => self.read_last_words(&said, result.has_loose_work),
+            End::Said(said) => self.apply_signal(&said, result.has_loose_work),
         }
         self.last_error = self.last_error.take().or(result.refused_hosts);
     }
 
-    fn read_last_words(&mut self, said: &str, has_loose_work: bool) {
+    fn apply_signal(&mut self, said: &str, has_loose_work: bool) {
         let words = said.lines().filter(|line| signal::read(line).is_none()).collect::<Vec<_>>().join("\n");
         self.last_word = text::tail(words.trim(), 1500).into_owned();
         match signal::read(said) {
             Some(Signal::Complete) if self.work.as_ref().is_some_and(|work| !work.unmerged.is_empty()) => {
                 self.last_error = Some("It claimed to be done, but the merge was still unresolved.".into());
             }
-            Some(Signal::Complete) if has_loose_work && !self.reminded => {
-                self.reminded = true;
+            Some(Signal::Complete) if has_loose_work && !self.was_told_of_loose_work => {
+                self.was_told_of_loose_work = true;
                 self.last_error = Some("It claimed to be done, but some of its work was not on its branch.".into());
             }
             Some(Signal::Complete) => self.claimed = self.parked.is_none(),
@@ -123,16 +123,16 @@ mod tests {
         let claim =
             IterationResult { has_loose_work: true, ..result(true, End::Said("<promise>COMPLETE</promise>".into())) };
         let mut record = Record::default();
-        record.absorb(claim.clone());
+        record.apply_iteration(claim.clone());
         assert!(!record.claimed);
-        record.absorb(claim);
+        record.apply_iteration(claim);
         assert!(record.claimed);
     }
 
     #[test]
     fn an_interruption_keeps_the_notes_and_costs_nothing() {
         let mut record = Record::default();
-        record.absorb(result(false, End::Interrupted));
+        record.apply_iteration(result(false, End::Interrupted));
         assert_eq!((record.iterations, record.idle, record.notes.as_str()), (0, 0, "n\n"));
     }
 
@@ -141,10 +141,10 @@ mod tests {
         let (mut record, limits) = (Record::default(), Limits::default());
         for _ in 0..STALL {
             assert_eq!(record.exhausted(&limits), None);
-            record.absorb(result(false, End::Said("Thinking".into())));
+            record.apply_iteration(result(false, End::Said("Thinking".into())));
         }
         assert_eq!(record.exhausted(&limits), Some(Park::Stalled));
-        record.grant(&Request::Retry { note: None });
+        record.apply_request(&Request::Retry { note: None });
         assert_eq!(record.exhausted(&limits), None);
     }
 }

@@ -29,7 +29,7 @@ const STALL: u32 = 3;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
-    /// These outlast the issue's place in the backlog.
+    /// The number and the title are kept, so that an issue can be shown after it has left the backlog.
     pub number: Number,
     pub title: String,
     pub work: Option<Work>,
@@ -38,12 +38,14 @@ pub struct Record {
     /// What the last checkpoint moved or could not keep, for the next iteration to know.
     pub remarks: Vec<String>,
     /// A claim was turned down once because work lay outside the branch. That is not done twice.
-    pub reminded: bool,
+    #[serde(rename = "reminded")]
+    pub was_told_of_loose_work: bool,
     /// The commits of the target that the work stood on before the target was merged in again.
     pub earlier_bases: Vec<Commit>,
     pub iterations: u32,
     /// What was spent before the last retry, which the limits no longer count.
-    pub forgiven: Spent,
+    #[serde(rename = "forgiven")]
+    pub spent_before_retry: Spent,
     pub idle: u32,
     pub notes: String,
     /// None until the agent first writes its list.
@@ -73,6 +75,8 @@ pub struct Record {
     #[serde(rename = "told")]
     pub tracker_state: Option<TrackerState>,
     pub landed: Option<Landed>,
+    /// The commit by which the issue landed before it was reopened. It is not that of the present work.
+    pub earlier_landing: Option<Commit>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -103,7 +107,8 @@ pub struct Landed {
     /// The notes have yet to join the log through a pull request of their own.
     pub unlogged: bool,
     /// Its branches have yet to be removed.
-    pub loose_ends: bool,
+    #[serde(rename = "loose_ends")]
+    pub needs_cleanup: bool,
     /// It came in through a pull request, so its commit may have no trailer.
     pub by_pull_request: bool,
 }
@@ -136,7 +141,7 @@ pub struct PendingRequest {
 
 impl Record {
     /// Takes up work that has had the target merged in.
-    pub fn rebase(&mut self, work: Work) {
+    pub fn set_merged_work(&mut self, work: Work) {
         if let Some(earlier) = self.work.as_ref().map(|old| old.base)
             && earlier != work.base
             && !self.earlier_bases.contains(&earlier)
@@ -162,7 +167,7 @@ impl Record {
     }
 
     pub fn tokens_left(&self, limits: &Limits) -> u64 {
-        limits.issue_tokens.saturating_sub(self.usage.tokens().saturating_sub(self.forgiven.tokens))
+        limits.issue_tokens.saturating_sub(self.usage.tokens().saturating_sub(self.spent_before_retry.tokens))
     }
 
     /// The limit that forbids another iteration, if one does.
@@ -171,7 +176,7 @@ impl Record {
             Some(Park::Tokens { limit: limits.issue_tokens })
         } else if self.idle >= STALL {
             Some(Park::Stalled)
-        } else if self.iterations - self.forgiven.iterations >= limits.issue_iterations {
+        } else if self.iterations - self.spent_before_retry.iterations >= limits.issue_iterations {
             Some(Park::Iterations { limit: limits.issue_iterations })
         } else {
             None
@@ -179,7 +184,7 @@ impl Record {
     }
 
     /// Safe to repeat.
-    pub fn grant(&mut self, request: &Request) {
+    pub fn apply_request(&mut self, request: &Request) {
         match request {
             Request::Retry { note } => {
                 if let Some(Park::Question { text }) = self.parked.take() {
@@ -187,7 +192,7 @@ impl Record {
                 }
                 self.guidance.extend(note.clone().filter(|note| self.guidance.last() != Some(note)));
                 self.reopen();
-                self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+                self.spent_before_retry = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
                 self.idle = 0;
                 self.claimed = false;
                 self.was_refused = false;
@@ -227,8 +232,9 @@ impl Record {
     /// An issue that landed once, and is taken up again, starts with a clean slate.
     pub fn reopen(&mut self) {
         if self.landed.take().is_some() {
-            (self.notes, self.tasks) = Default::default();
-            self.forgiven = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
+            self.notes.clear();
+            self.tasks = None;
+            self.spent_before_retry = Spent { iterations: self.iterations, tokens: self.usage.tokens() };
         }
     }
 }
@@ -241,9 +247,9 @@ mod tests {
     fn an_approval_covers_only_the_change_that_was_seen() {
         let mut record = Record::default();
         record.park(Park::Protected { paths: Vec::new(), objections: Vec::new(), fingerprint: "new".into() });
-        record.grant(&Request::Approve { fingerprint: "old".into() });
+        record.apply_request(&Request::Approve { fingerprint: "old".into() });
         assert!(record.parked.is_some() && !record.claimed);
-        record.grant(&Request::Approve { fingerprint: "new".into() });
+        record.apply_request(&Request::Approve { fingerprint: "new".into() });
         assert!(record.parked.is_none() && record.claimed);
     }
 }

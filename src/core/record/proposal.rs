@@ -14,14 +14,24 @@ pub struct PullRequest {
 /// Work that is delivered for review.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
-    /// The head of its branch on the remote.
+    /// The head of its branch, as last seen on the remote.
     pub commit: Commit,
+    /// A later commit whose push has begun, and may or may not have happened.
+    #[serde(default)]
+    pub pushing: Option<Commit>,
     /// None until it is opened, and after it is declined.
     pub pull: Option<PullRequest>,
     /// It holds the latest work, and waits for people.
     pub current: bool,
     /// The feedback that has been passed to the agent.
-    pub heard: Vec<String>,
+    #[serde(rename = "heard")]
+    pub sent_feedback: Vec<String>,
+}
+
+impl Proposal {
+    fn at(commit: Commit) -> Self {
+        Self { commit, pushing: None, pull: None, current: false, sent_feedback: Vec::new() }
+    }
 }
 
 impl Record {
@@ -29,10 +39,11 @@ impl Record {
         self.proposal.as_ref()?.pull.as_ref()
     }
 
-    /// The branch on the remote stands at `commit`, which `work` holds.
-    pub fn follow_branch(&mut self, commit: Commit, work: Work) {
-        let proposal = self.proposal.get_or_insert(Proposal { commit, pull: None, current: false, heard: Vec::new() });
+    /// The branch on the remote stands at `commit`, and `work` is what to build on that.
+    pub fn set_remote_branch(&mut self, commit: Commit, work: Work) {
+        let proposal = self.proposal.get_or_insert(Proposal::at(commit));
         proposal.commit = commit;
+        proposal.pushing = None;
         self.rework = None;
         if !work.unmerged.is_empty() {
             self.send_back(ReworkReason::Conflict { paths: work.unmerged_paths() });
@@ -40,31 +51,33 @@ impl Record {
         self.work = Some(work);
     }
 
-    /// A push did not happen, so the branch stands at `commit` as before, or does not exist.
-    pub fn reset_branch(&mut self, commit: Option<Commit>) {
-        self.proposal = self.proposal.take().zip(commit).map(|(proposal, commit)| Proposal { commit, ..proposal });
+    /// If this push is the last thing that happens, the next run must not take its commit for a person's.
+    pub fn begin_push(&mut self, work: Work) {
+        if let Some(proposal) = &mut self.proposal {
+            proposal.pushing = Some(work.head);
+        }
+        self.rework = None;
+        self.work = Some(work);
     }
 
-    /// The pull request now holds the latest work.
-    pub fn propose(&mut self, pull: PullRequest) {
+    /// The pull request now holds the latest work, as `commit`.
+    pub fn propose(&mut self, commit: Commit, pull: PullRequest) {
+        let sent_feedback = self.proposal.take().map(|earlier| earlier.sent_feedback).unwrap_or_default();
+        self.proposal = Some(Proposal { pull: Some(pull), current: true, sent_feedback, ..Proposal::at(commit) });
         self.claimed = false;
         self.was_refused = false;
-        if let Some(proposal) = &mut self.proposal {
-            proposal.pull = Some(pull);
-            proposal.current = true;
-        }
     }
 
     /// The pull request is over, and a retry would open another.
     pub fn forget_pull(&mut self) {
         if let Some(proposal) = &mut self.proposal {
-            *proposal = Proposal { commit: proposal.commit, pull: None, current: false, heard: Vec::new() };
+            *proposal = Proposal::at(proposal.commit);
         }
     }
 
-    pub fn hear_feedback(&mut self, ids: impl IntoIterator<Item = String>) {
+    pub fn mark_feedback_sent(&mut self, ids: impl IntoIterator<Item = String>) {
         if let Some(proposal) = &mut self.proposal {
-            proposal.heard.extend(ids);
+            proposal.sent_feedback.extend(ids);
         }
     }
 }

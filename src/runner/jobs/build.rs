@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     core::{
-        candidate::{Candidate, Rejection, Squash, Submission},
+        candidate::{BuildResult, Rejection, Squash, Submission},
         commit::Commit,
         failure::Failure,
         message,
@@ -34,8 +34,8 @@ pub async fn build(
     base: Commit,
     tip: Commit,
     submissions: Vec<Submission>,
-) -> Result<Candidate> {
-    let mut candidate = Candidate::default();
+) -> Result<BuildResult> {
+    let mut candidate = BuildResult::default();
     let mut last_tree = None;
     for submission in submissions {
         let number = submission.issue.number;
@@ -43,9 +43,9 @@ pub async fn build(
         let merge = match merge_and_inspect(&resources, &submission, onto, tip).await {
             Ok(merge) => merge,
             Err(error) if resources.is_disk_full() => return Err(error),
-            Err(error) => Merge::Rejected(Rejection::Park(Park::Broken {
-                cause: format!("its work cannot be merged: {error:#}"),
-            })),
+            Err(error) => {
+                Merge::Rejected(Rejection::Failed(Failure::of_issue(format!("its work cannot be merged: {error:#}"))))
+            }
         };
         match merge {
             Merge::Deferred => candidate.deferred.push(number),

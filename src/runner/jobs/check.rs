@@ -13,15 +13,15 @@ use crate::{
         record::Work,
         text,
     },
-    provision::{Readiness, checkout::Placement, pool::Spare, sandbox::Ran},
+    provision::{Readiness, checkout::Placement, pool::PendingSandbox, sandbox::Ran},
     store::check_outputs,
 };
 
 const BRANCH: &str = "atoll/check";
 
-pub async fn check(resources: Arc<Resources>, spec: CheckSpec, sandbox: Spare) -> Result<CheckResult> {
+pub async fn check(resources: Arc<Resources>, spec: CheckSpec, sandbox: PendingSandbox) -> Result<CheckResult> {
     let placement = Placement::new(&Work { head: spec.commit, ..Work::at(spec.base) }, BRANCH);
-    let (mut ran, has_setup_failed) = run_once(&resources, &placement, sandbox).await?;
+    let Attempt { mut ran, has_setup_failed } = run_once(&resources, &placement, sandbox).await?;
     let is_setup_suspect = has_setup_failed && spec.commit != spec.base;
     if is_setup_suspect {
         // `setup` needs the outside world, so its failure counts only while it works without the change.
@@ -34,7 +34,7 @@ pub async fn check(resources: Arc<Resources>, spec: CheckSpec, sandbox: Spare) -
 
     let mut flake = None;
     if ran.failure.is_some() && (spec.has_second_chance || is_setup_suspect) {
-        let (again, _) = run_once(&resources, &placement, resources.verifiers.take()).await?;
+        let again = run_once(&resources, &placement, resources.verifiers.take()).await?.ran;
         let first = std::mem::replace(&mut ran, again);
         if ran.failure.is_none() && !has_setup_failed {
             flake = Some(first.output);
@@ -52,14 +52,20 @@ pub async fn check(resources: Arc<Resources>, spec: CheckSpec, sandbox: Spare) -
     })
 }
 
-/// Also returns whether it was `setup` that failed.
-async fn run_once(resources: &Resources, placement: &Placement, sandbox: Spare) -> Result<(Ran, bool)> {
-    let (config, never) = (resources.config(), CancellationToken::new());
+struct Attempt {
+    ran: Ran,
+    has_setup_failed: bool,
+}
+
+async fn run_once(resources: &Resources, placement: &Placement, sandbox: PendingSandbox) -> Result<Attempt> {
+    let config = resources.config();
+    // A check is cancelled by dropping it.
+    let never = CancellationToken::new();
     let (mut sandbox, readiness) = resources.provisioner.provision(sandbox.await?, placement, &never).await?;
     let has_setup_failed = matches!(readiness, Readiness::SetupFailed(_));
     let ran = match readiness.failure() {
         Some(ran) => ran,
         None => sandbox.shell(config.check().unwrap_or("true"), config, &never).await?,
     };
-    Ok((ran, has_setup_failed))
+    Ok(Attempt { ran, has_setup_failed })
 }

@@ -141,6 +141,7 @@ fn accept(
         saved,
         remarks,
         has_loose_work: checkpoint.has_loose_work,
+        // The caller knows how the iteration ended, and replaces this.
         ..unchanged(before, End::Interrupted)
     };
     Ok(Accepted { result, large_files, commits: had })

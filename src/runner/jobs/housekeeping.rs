@@ -1,13 +1,18 @@
 //! Showing unlanded work to the user, and tidying up after work that has landed.
 
-use std::{fs::File, io::Write, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::Result;
 
 use super::Resources;
 use crate::{
     core::{
-        engine::Maintenance,
+        engine::{Maintenance, SnapshotChange},
         issue::{Key, Number},
         progress,
         record::Work,
@@ -44,7 +49,9 @@ pub async fn clean_up(
 /// Appends what the log lacks of `entry`. It was `earlier_length` bytes long before any of that was written, and a crash
 /// may have left all of it, or its start.
 fn append_once(path: &Path, entry: &str, earlier_length: u64) -> Result<u64> {
-    let log = std::fs::read(path).unwrap_or_default();
+    let mut file = File::options().create(true).read(true).append(true).open(path)?;
+    let mut log = Vec::new();
+    file.read_to_end(&mut log)?;
     let (old, newer) = log.split_at(log.len().min(earlier_length as usize));
     let is_there = progress::read(&log).get(progress::read(old).len()..).is_some_and(|new| new.contains(entry.trim()));
     let rest = match progress::addition(old, entry).strip_prefix(newer) {
@@ -52,17 +59,16 @@ fn append_once(path: &Path, entry: &str, earlier_length: u64) -> Result<u64> {
         None if is_there => Vec::new(),
         None => progress::addition(&log, entry),
     };
-    File::options().create(true).append(true).open(path)?.write_all(&rest)?;
+    file.write_all(&rest)?;
     Ok((log.len() + rest.len()) as u64)
 }
 
-/// Returns whether the snapshot was rebuilt from nothing.
-pub async fn maintain(resources: Arc<Resources>, maintenance: Maintenance) -> Result<bool> {
+pub async fn maintain(resources: Arc<Resources>, maintenance: Maintenance) -> Result<SnapshotChange> {
     let Maintenance { tip, unstarted, unused_since: _ } = maintenance;
     resources.store().collect_garbage(false).await?;
     match unstarted {
         Some(unstarted) => resources.provisioner.refresh(tip, unstarted).await,
-        None => Ok(false),
+        None => Ok(SnapshotChange::Kept),
     }
 }
 

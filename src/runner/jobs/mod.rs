@@ -17,12 +17,12 @@ use futures::FutureExt;
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
-pub use self::target::Target;
+pub use self::target::TargetBranch;
 use super::tools::ToolCalls;
 use crate::{
     core::{
         config::Config,
-        engine::{Ended, Input, IterationSpec, Job, JobId},
+        engine::{Input, IterationSpec, Job, JobId, JobResult},
         failure::{Failure, FailureKind},
         protect::Protected,
         user_error::UserError,
@@ -46,7 +46,7 @@ pub struct Resources {
     pub protected: Arc<Protected>,
     pub connections: Connections,
     /// The engine starts one job at a time that needs it.
-    pub target: Mutex<Target>,
+    pub target: Mutex<TargetBranch>,
     /// The target's own name, without a remote's.
     pub branch: String,
     pub tool_calls: Arc<ToolCalls>,
@@ -111,8 +111,10 @@ impl JobHandle {
     }
 
     pub fn iterate(&mut self, spec: IterationSpec) {
-        // A job that no longer listens is about to report its end.
-        self.iterations.take_if(|iterations| iterations.send(spec).is_err());
+        let is_sent = self.iterations.as_ref().is_some_and(|iterations| iterations.send(spec).is_ok());
+        if !is_sent {
+            tracing::debug!("an iteration was granted to a job that has just ended");
+        }
     }
 
     pub fn release(&mut self) {
@@ -128,14 +130,15 @@ pub fn start(resources: &Arc<Resources>, id: JobId, job: Job, may_run: bool) -> 
     if !may_run {
         handle.cancel();
     }
-    let mut task = Task { id, resources: resources.clone(), stop: handle.stop.clone() };
+    let task = JobTask { id, resources: resources.clone(), stop: handle.stop.clone() };
     let own = resources.clone();
     match job {
         Job::Work(assignment) => {
             let (sender, iterations) = mpsc::unbounded_channel();
             handle.iterations = Some(sender);
-            // It heeds the token itself, since it must make a checkpoint first.
-            let stop = std::mem::take(&mut task.stop);
+            // The task is never cut off. Its session heeds the token itself, since it must make a checkpoint first.
+            let stop = task.stop.clone();
+            let task = JobTask { stop: CancellationToken::new(), ..task };
             let sandbox = own.workers.take();
             let session = work::Session { resources: own, job: id, assignment, stop };
             task.spawn(Input::WorkEnded, Issue, session.run(sandbox, iterations));
@@ -179,17 +182,17 @@ pub fn start(resources: &Arc<Resources>, id: JobId, job: Job, may_run: bool) -> 
     handle
 }
 
-struct Task {
+struct JobTask {
     id: JobId,
     resources: Arc<Resources>,
     stop: CancellationToken,
 }
 
-impl Task {
+impl JobTask {
     /// `report` makes the job's last input, and `usual` is the kind of an error that has none.
     fn spawn<T: Send + 'static>(
         self,
-        report: fn(JobId, Ended<T>) -> Input,
+        report: fn(JobId, JobResult<T>) -> Input,
         usual: FailureKind,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) {

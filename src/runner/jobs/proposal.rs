@@ -11,16 +11,16 @@ use crate::{
         comments::{self, LOG_BRANCH},
         commit::Commit,
         digest::fingerprint,
-        engine::{CheckSpec, Comparison, Delivery, LogEntry, ProposalPush, RemoteBranch},
+        engine::{CheckSpec, Comparison, LogEntry, ProposalPush, ProposalResult, RemoteBranch},
         failure::Failure,
         issue::Key,
         progress,
-        pull::Pull,
+        pull::PullState,
         record::Work,
     },
     git::{Pushed, Remote},
     store::Database,
-    tracker::{Proposal, Refused},
+    tracker::{Proposal, Refused, Tracker},
 };
 
 /// The memo that names the log and the entries for which a pull request was last opened.
@@ -30,12 +30,19 @@ fn remote(resources: &Resources) -> Result<&Remote> {
     resources.connections.remote.as_ref().context("there is no remote")
 }
 
+fn tracker(resources: &Resources) -> Result<&dyn Tracker> {
+    resources.connections.tracker.as_deref().context("there is no tracker")
+}
+
 pub async fn compare(resources: Arc<Resources>, comparison: Comparison) -> Result<RemoteBranch> {
-    let Comparison { number, key, mut squash, ours, last_seen, tip } = comparison;
+    let Comparison { number, key, mut squash, ours, last_seen, pushing, tip } = comparison;
     let head = remote(&resources)?.fetch(&number.branch()).await?;
     let compare = resources.store().with(move |objects| {
         let advanced = match (head.filter(|&theirs| !objects.is_ancestor(theirs, ours)), last_seen) {
-            (Some(theirs), Some(last_seen)) => Some(objects.adopt(&squash, last_seen, theirs, tip)?),
+            (Some(theirs), Some(last_seen)) => {
+                let own = pushing.filter(|&pushed| objects.is_ancestor(pushed, theirs)).unwrap_or(last_seen);
+                Some(objects.adopt(&squash, own, theirs, tip)?)
+            }
             // What an older pull request left there is followed, so that no force is needed, but is not taken over.
             (Some(_), None) => Some(squash.work.clone()),
             (None, _) => None,
@@ -48,8 +55,13 @@ pub async fn compare(resources: Arc<Resources>, comparison: Comparison) -> Resul
     compare.await
 }
 
-pub async fn push(resources: Arc<Resources>, push: ProposalPush) -> Result<Delivery<Pull>> {
-    let ProposalPush { number, work, from, title, body } = push;
+pub async fn push(resources: Arc<Resources>, push: ProposalPush) -> Result<ProposalResult> {
+    let ProposalPush { number, work, from, pull, title, body } = push;
+    if let Some(pull) = pull
+        && tracker(&resources)?.pull(pull).await?.is_none_or(|pull| pull.state != PullState::Open)
+    {
+        return Ok(ProposalResult::PullHasEnded);
+    }
     deliver(&resources, &number.branch(), &work, from, (title, body)).await
 }
 
@@ -60,17 +72,19 @@ async fn deliver(
     work: &Work,
     from: Option<Commit>,
     (title, body): (String, String),
-) -> Result<Delivery<Pull>> {
+) -> Result<ProposalResult> {
     resources.store().export(&resources.project().repository, work.head, work.base).await?;
     match remote(resources)?.push(branch, from, work.head).await? {
         Pushed::Done => {}
-        Pushed::Refused(words) => return Ok(Delivery::Refused(words)),
+        Pushed::Refused(words) => return Ok(ProposalResult::Refused(words)),
         Pushed::Stale => return Err(Failure::of_issue(format!("someone keeps pushing to {branch}")).into()),
     }
-    let tracker = resources.connections.tracker.as_ref().context("there is no tracker")?;
-    match tracker.propose(&Proposal { head: branch.into(), base: resources.branch.clone(), title, body }).await {
-        Ok(pull) => Ok(Delivery::Accepted(pull)),
-        Err(error) if error.is::<Refused>() => Ok(Delivery::Refused(format!("{error:#}"))),
+    match tracker(resources)?
+        .propose(&Proposal { head: branch.into(), base: resources.branch.clone(), title, body })
+        .await
+    {
+        Ok(pull) => Ok(ProposalResult::Proposed(pull)),
+        Err(error) if error.is::<Refused>() => Ok(ProposalResult::Refused(format!("{error:#}"))),
         Err(error) => Err(error),
     }
 }
@@ -112,10 +126,11 @@ async fn propose_entries(resources: &Arc<Resources>, tip: Commit, entries: &[Log
     let numbers: Vec<_> = entries.iter().map(|entry| entry.number).collect();
     let work = Work { head: commit, ..Work::at(tip) };
     match deliver(resources, LOG_BRANCH, &work, theirs, comments::log_proposal(&numbers, commit, command)).await? {
-        Delivery::Accepted(pull) => {
+        ProposalResult::Proposed(pull) => {
             resources.events.notice(format!("The notes of merged issues are proposed: {}", pull.url))
         }
-        Delivery::Refused(words) => bail!("{words}"),
+        ProposalResult::Refused(words) => bail!("{words}"),
+        ProposalResult::PullHasEnded => {}
     }
     Ok(())
 }

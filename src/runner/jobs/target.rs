@@ -24,7 +24,7 @@ use crate::{
     store::Database,
 };
 
-pub struct Target {
+pub struct TargetBranch {
     project: Project,
     store: Store,
     name: String,
@@ -39,7 +39,7 @@ pub struct Target {
     unexplained_blocks: (u32, Instant),
 }
 
-impl Target {
+impl TargetBranch {
     pub async fn open(project: &Project, store: &Store, remote: Option<Remote>) -> Result<(Self, TargetState)> {
         let (name, repository) = (project.target().await?, &project.repository);
         land::recover(repository).await?;

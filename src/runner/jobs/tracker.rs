@@ -8,7 +8,7 @@ use super::Resources;
 use crate::{
     core::{
         comments,
-        engine::{Delivery, Poll, PolledPull, TrackerUpdate},
+        engine::{Poll, PolledPull, TrackerUpdate, UpdateResult},
         failure::Failure,
         issue::{Issue, Key, Number},
         plan::{self, Plan},
@@ -49,7 +49,7 @@ pub async fn read_backlog(
     tokio::task::spawn_blocking(read).await?
 }
 
-pub async fn update(resources: Arc<Resources>, number: Number, update: TrackerUpdate) -> Result<Delivery<()>> {
+pub async fn update(resources: Arc<Resources>, number: Number, update: TrackerUpdate) -> Result<UpdateResult> {
     let tracker = resources.connections.tracker.as_ref().context("there is no tracker")?;
     let write = async {
         if let TrackerUpdate::Parked { id, text } | TrackerUpdate::Landed { id, text } = &update {
@@ -62,9 +62,11 @@ pub async fn update(resources: Arc<Resources>, number: Number, update: TrackerUp
         anyhow::Ok(())
     };
     match write.await {
-        Ok(()) => Ok(Delivery::Accepted(())),
+        Ok(()) => Ok(UpdateResult::Done),
         // Work can land without these writes, so even a token that has expired does not end the run.
-        Err(error) if error.is::<Refused>() || error.is::<UserError>() => Ok(Delivery::Refused(format!("{error:#}"))),
+        Err(error) if error.is::<Refused>() || error.is::<UserError>() => {
+            Ok(UpdateResult::Refused(format!("{error:#}")))
+        }
         Err(error) => Err(error),
     }
 }

@@ -28,7 +28,7 @@ use crate::{
     provision::{
         checkout::Placement,
         limits::{self, Watch},
-        pool::Spare,
+        pool::PendingSandbox,
         sandbox::Sandbox,
     },
     runner::tools,
@@ -55,7 +55,11 @@ struct StartingPoint {
 
 impl Session {
     /// Runs each iteration that the engine grants, until it releases the job.
-    pub async fn run(self, sandbox: Spare, mut iterations: mpsc::UnboundedReceiver<IterationSpec>) -> Result<()> {
+    pub async fn run(
+        self,
+        sandbox: PendingSandbox,
+        mut iterations: mpsc::UnboundedReceiver<IterationSpec>,
+    ) -> Result<()> {
         let Assignment { number, key, saved, .. } = &self.assignment;
         let Some(sandbox) = self.stop.run_until_cancelled(sandbox).await.transpose()? else { return Ok(()) };
         let start = self.starting_point().await?;
@@ -173,7 +177,7 @@ impl Session {
         match (kept, exceeded) {
             (Ok(kept), _) => Ok(IterationResult { notes: iterated.notes, end, ..kept }),
             // The limit is the likelier cause, as when the agent has filled the disk.
-            (Err(error), Some(exceeded)) if !is_machinery(&error) => Err(exceeded.into()),
+            (Err(error), Some(exceeded)) if !is_infrastructure_error(&error) => Err(exceeded.into()),
             (Err(error), _) => Err(error),
         }
     }
@@ -213,7 +217,7 @@ impl Session {
 
     /// The result of an iteration that left no checkpoint.
     fn lost(&self, before: &Placement, error: &anyhow::Error) -> IterationResult {
-        let end = if is_machinery(error) || self.stop.is_cancelled() || self.resources.is_disk_full() {
+        let end = if is_infrastructure_error(error) || self.stop.is_cancelled() || self.resources.is_disk_full() {
             End::Interrupted
         } else if let Some(exceeded) = error.downcast_ref::<LimitExceeded>() {
             End::Failed(format!("{exceeded}, and its edits were lost"))
@@ -233,6 +237,6 @@ pub fn unchanged(before: &Placement, end: End) -> IterationResult {
 }
 
 /// Whether an error comes from the link or the host, so that the iteration is not charged to its issue.
-fn is_machinery(error: &anyhow::Error) -> bool {
+fn is_infrastructure_error(error: &anyhow::Error) -> bool {
     error.is::<link::Closed>() || error.chain().any(|cause| cause.is::<std::io::Error>())
 }

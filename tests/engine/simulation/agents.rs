@@ -6,6 +6,7 @@ use atoll::core::{
     issue::Number,
     progress::Notes,
     record::{End, IterationResult, ReworkReason, Work},
+    usage::Usage,
 };
 
 use super::{Simulation, Step, scenario::Curse};
@@ -79,6 +80,7 @@ impl Simulation {
         }
         let work = Work { head: self.git.commit(work.head, Vec::new(), false), ..work };
         self.session(job).unwrap().work = work.clone();
+        self.send(Input::Spent(job, Usage { requests: 1, ..Usage::default() }));
         let result = IterationResult::new(work, no_notes(), End::Said("<promise>COMPLETE</promise>".into()));
         self.send(Input::IterationEnded(job, Box::new(IterationResult { changed: true, ..result })));
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use atoll::core::{
-    candidate::{Candidate, Rejection, Submission},
+    candidate::{BuildResult, Rejection, Submission},
     commit::Commit,
     config::Mode,
     engine::{
-        CheckResult, Comparison, Delivery, Ended, FailedCheck, Input, Job, JobId, LandingResult, Poll, PolledPull,
-        ProposalPush, RemoteBranch, TargetReading, TrackerUpdate,
+        CheckResult, Comparison, FailedCheck, Input, Job, JobId, JobResult, LandingResult, Poll, PolledPull,
+        ProposalPush, ProposalResult, RemoteBranch, SnapshotChange, TargetReading, TrackerUpdate, UpdateResult,
     },
     failure::Failure,
     issue::{Issue, Key, Number},
@@ -93,7 +93,7 @@ impl Simulation {
                 if matches!(update, TrackerUpdate::Landed { .. }) {
                     self.forge.closed.insert(number);
                 }
-                Input::TrackerUpdated(id, Ok(Delivery::Accepted(())))
+                Input::TrackerUpdated(id, Ok(UpdateResult::Done))
             }
             Job::CompareBranch(comparison) => Input::BranchCompared(id, Ok(self.compare(comparison))),
             Job::PushProposal(push) => Input::ProposalPushed(id, self.push_proposal(&push)),
@@ -102,12 +102,15 @@ impl Simulation {
             }
             Job::OfferBranch { .. } => Input::BranchOffered(id, Ok(())),
             Job::CleanUp { .. } => Input::CleanedUp(id, Ok(None)),
-            Job::Maintain(_) => Input::Maintained(id, Ok(self.scenario.meddling > 0 && self.random.u8(..10) == 0)),
+            Job::Maintain(_) => {
+                let is_rebuilt = self.scenario.meddling > 0 && self.random.u8(..10) == 0;
+                Input::Maintained(id, Ok(if is_rebuilt { SnapshotChange::Rebuilt } else { SnapshotChange::Kept }))
+            }
         }
     }
 
-    fn build(&mut self, base: Commit, tip: Commit, submissions: &[Submission]) -> Candidate {
-        let mut candidate = Candidate::default();
+    fn build(&mut self, base: Commit, tip: Commit, submissions: &[Submission]) -> BuildResult {
+        let mut candidate = BuildResult::default();
         let mut included = Vec::new();
         let mut is_red = self.git.node(base).is_red;
         for number in submissions.iter().map(|submission| submission.issue.number) {
@@ -194,18 +197,23 @@ impl Simulation {
         }
     }
 
-    fn push_proposal(&mut self, push: &ProposalPush) -> Ended<Delivery<Pull>> {
+    fn push_proposal(&mut self, push: &ProposalPush) -> JobResult<ProposalResult> {
         let (issue, head) = (push.number, push.work.head);
         assert!(self.git.green.contains(&head), "an unchecked commit is proposed");
         assert_eq!(self.forge.branches.get(&issue).copied(), push.from, "a push would overwrite the branch of {issue}");
+        let is_open = |number| self.forge.pulls.get(&number).is_some_and(|(_, pull)| pull.state == PullState::Open);
+        if push.pull.is_some_and(|known| !is_open(known)) {
+            return Ok(ProposalResult::PullHasEnded);
+        }
         if self.is_refused(head) {
-            return Ok(Delivery::Refused("a hook says no".into()));
+            return Ok(ProposalResult::Refused("a hook says no".into()));
         }
         self.forge.branches.insert(issue, head);
         let open = self.forge.pulls.values().find(|(own, pull)| *own == issue && pull.state == PullState::Open);
         if let Some((_, pull)) = open {
-            return Ok(Delivery::Accepted(pull.clone()));
+            return Ok(ProposalResult::Proposed(pull.clone()));
         }
+        assert!(self.record(issue).open_pull().is_none(), "the pull request of {issue} is doubled");
         let pull = Pull {
             number: self.serial,
             url: format!("https://tracker.example/pulls/{}", self.serial),
@@ -218,7 +226,7 @@ impl Simulation {
         };
         self.forge.pulls.insert(pull.number, (issue, pull.clone()));
         self.plan_review(pull.number);
-        Ok(Delivery::Accepted(pull))
+        Ok(ProposalResult::Proposed(pull))
     }
 }
 

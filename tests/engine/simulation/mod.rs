@@ -13,7 +13,7 @@ use atoll::core::{
     capacity::Machine,
     commit::Commit,
     config::Config,
-    engine::{Beginning, Effect, Engine, Halt, Input, Job, JobId, Lifetime, Settings},
+    engine::{Effect, Engine, Halt, Input, Job, JobId, Lifetime, SavedState, Settings},
     facts::Facts,
     issue::{Key, Number},
     plan::Plan,
@@ -202,20 +202,20 @@ impl Simulation {
             Facts { target: "main".into(), plan: self.plan(), records: self.store.records.clone(), ..Facts::default() };
         self.git.land_held(self.now());
         let day = (settings.date(self.now()), 0);
-        let beginning = Beginning { facts, target: self.git.report(self.now()), log_length: 0, day };
-        let engine = Engine::new(self.now(), settings, beginning);
+        let saved = SavedState { facts, target: self.git.report(self.now()), log_length: 0, day };
+        let engine = Engine::new(self.now(), settings, saved);
         self.run = Some(Run { engine, jobs: BTreeMap::new(), sessions: BTreeMap::new(), has_begun: false });
-        self.send(self.people());
+        self.send(self.requests());
         self.send(Input::Start);
         self.send(Input::VerifiersReady(usize::MAX));
     }
 
-    fn people(&self) -> Input {
-        Input::People { controls: self.store.controls, requests: self.store.requests.clone() }
+    fn requests(&self) -> Input {
+        Input::Requests { controls: self.store.controls, requests: self.store.requests.clone() }
     }
 
     fn tick(&mut self) {
-        self.send(self.people());
+        self.send(self.requests());
         self.send(Input::Tick);
         if self.run.is_some() && self.scenario.lifetime == Lifetime::Forever && self.is_settled() {
             self.send(Input::Halt(Halt::Interrupted));
@@ -226,7 +226,7 @@ impl Simulation {
     fn send(&mut self, input: Input) {
         let (now, is_traced) = (self.now(), self.is_traced);
         let Some(run) = &mut self.run else { return };
-        if is_traced && !matches!(input, Input::Tick | Input::People { .. }) {
+        if is_traced && !matches!(input, Input::Tick | Input::Requests { .. }) {
             println!("{now} {input}");
         }
         let mut effects = run.engine.handle(now, input);

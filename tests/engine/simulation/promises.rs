@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use atoll::core::{
-    engine::{Effect, Halt, Job, Outcome},
+    engine::{Effect, Halt, Job, RunOutcome},
     event::EventKind,
     facts::{Activity, Phase},
     issue::Number,
@@ -86,7 +86,7 @@ impl Simulation {
     }
 
     /// Only the target itself can halt a run. No issue's failure can.
-    fn check_outcome(&self, outcome: &Outcome) {
+    fn check_outcome(&self, outcome: &RunOutcome) {
         let run = self.run.as_ref().unwrap();
         assert!(run.jobs.is_empty(), "the run ends while a job runs");
         if let Some(Halt::Failed(failure)) = &outcome.halt {
@@ -126,7 +126,9 @@ impl Simulation {
             return record.parked.is_some();
         }
         let is_tracker_told = !self.has_remote() || self.forge.closed.contains(&issue);
-        self.git.has_landed(issue) && record.landed.as_ref().is_some_and(|landed| !landed.loose_ends) && is_tracker_told
+        self.git.has_landed(issue)
+            && record.landed.as_ref().is_some_and(|landed| !landed.needs_cleanup)
+            && is_tracker_told
     }
 
     pub(super) fn is_settled(&self) -> bool {

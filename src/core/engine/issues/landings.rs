@@ -1,0 +1,143 @@
+//! Recording that an issue has reached the target, or that someone has taken it off again.
+
+use super::{Handle, Issues};
+use crate::core::{
+    commit::Commit,
+    config::Mode,
+    engine::{TargetState, context::Context},
+    event::EventKind,
+    facts::Landing,
+    progress,
+    record::Landed,
+};
+
+/// How an issue's work reached the target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    /// The target has a commit with its trailer.
+    Trailer,
+    /// The tracker says that its pull request was merged.
+    PullRequest,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    Target,
+    HoldingBranch,
+}
+
+impl Issues {
+    /// The one place where an issue becomes landed, whichever way its work got there. It happens once.
+    pub fn mark_landed(&mut self, cx: &mut Context, issue: &Handle, commit: Commit, arrival: Arrival) {
+        if self.record(&issue.key).landed.is_some() {
+            return;
+        }
+        let settings = cx.settings();
+        let landed = Landed {
+            target: self.facts.target.clone(),
+            commit,
+            at: cx.now(),
+            log_length: (!settings.is_log_tracked).then_some(self.log_length),
+            unlogged: settings.is_log_tracked && settings.mode() == Mode::PullRequest,
+            needs_cleanup: true,
+            by_pull_request: arrival == Arrival::PullRequest,
+        };
+        self.update(cx, issue, |record| record.land(landed));
+        self.forget_failures(issue.number);
+        cx.emit(issue.number, EventKind::Landed { commit });
+    }
+
+    /// The issue's work was on the target as `commit`, and someone has taken it off again. That parks it.
+    pub fn mark_removed(&mut self, cx: &mut Context, issue: &Handle, commit: Commit) {
+        let landed = Landed {
+            target: self.facts.target.clone(),
+            commit,
+            at: cx.now(),
+            log_length: None,
+            unlogged: false,
+            needs_cleanup: true,
+            by_pull_request: false,
+        };
+        self.update(cx, issue, |record| record.land(landed));
+        self.rebuild_schedule(cx);
+        self.announce_park(cx, issue);
+    }
+
+    /// The target no longer has these commits, by which pull requests were merged into it.
+    pub fn remove_merges(&mut self, cx: &mut Context, missing: &[Commit]) {
+        let mut removed = Vec::new();
+        for (key, record) in &self.facts.records {
+            if let Some(landed) = record.landed.as_ref().filter(|landed| landed.by_pull_request)
+                && missing.contains(&landed.commit)
+            {
+                removed.push((self.handle_of(key), landed.commit));
+            }
+        }
+        removed.sort_by_key(|(issue, _)| issue.number);
+        for (issue, commit) in removed {
+            self.mark_removed(cx, &issue, commit);
+        }
+    }
+
+    /// Atoll itself has put these commits there.
+    pub fn add_landings(&mut self, cx: &mut Context, commits: &[(Handle, Commit)], destination: Destination) {
+        let held = destination == Destination::HoldingBranch;
+        if !held && self.facts.history.values().any(|landing| landing.held) {
+            // Moving the branch has taken all that was held along.
+            for landing in self.facts.history.values_mut() {
+                landing.held = false;
+            }
+            self.record_landings(cx);
+        }
+        for (issue, commit) in commits {
+            self.facts.history.insert(issue.key.clone(), Landing { commit: *commit, at: cx.now(), held });
+            self.log += &format!("\n{}", progress::entry(&self.record(&issue.key).notes, issue.number, cx.today()));
+            self.clear_activity(issue.number);
+            if held {
+                cx.emit(issue.number, EventKind::Held { commit: *commit });
+            } else {
+                self.mark_landed(cx, issue, *commit, Arrival::Trailer);
+            }
+        }
+    }
+
+    /// Takes up what git says about the target. Git is the truth, so this also finishes what a crash cut off.
+    pub fn set_target(&mut self, cx: &mut Context, target: TargetState) {
+        let earlier = std::mem::replace(&mut self.facts.history, target.history);
+        self.log = target.log;
+        self.rebuild_schedule(cx);
+        let mut removed: Vec<_> = earlier.into_keys().filter(|key| self.facts.is_removed(key)).collect();
+        removed.sort();
+        for key in removed {
+            self.announce_park(cx, &self.handle_of(&key));
+        }
+        for (key, commit) in target.taken_back {
+            if self.record(&key).claimed {
+                self.mark_removed(cx, &self.handle_of(&key), commit);
+            }
+        }
+        self.record_landings(cx);
+    }
+
+    /// Marks each issue as landed that Atoll has delivered and whose trailer is on the target.
+    fn record_landings(&mut self, cx: &mut Context) {
+        let mut arrived = Vec::new();
+        for (key, record) in self.facts.records.iter().filter(|(_, record)| record.claimed || record.proposal.is_some())
+        {
+            let issue = self.handle_of(key);
+            let landing = match self.planned(&issue) {
+                Some(planned) => self.facts.landing(planned),
+                None => self.facts.history.get(key).copied(),
+            };
+            if let Some(landing) =
+                landing.filter(|landing| !landing.held && record.earlier_landing != Some(landing.commit))
+            {
+                arrived.push((landing, issue));
+            }
+        }
+        arrived.sort_by_key(|(landing, issue)| (landing.at, issue.number));
+        for (landing, issue) in arrived {
+            self.mark_landed(cx, &issue, landing.commit, Arrival::Trailer);
+        }
+    }
+}

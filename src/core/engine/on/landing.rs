@@ -1,0 +1,44 @@
+//! On the end of a landing, and on a move of the target.
+
+use crate::core::{
+    engine::{Engine, LandingResult, TargetState, issues::Destination},
+    failure::{Decision, Failure},
+    status::holding_branch,
+};
+
+impl Engine {
+    pub(in crate::core::engine) fn landing_ended(&mut self, result: Result<LandingResult, Failure>) {
+        let result = match result {
+            Ok(result) => result,
+            Err(failure) => match self.target.landing_failed(&mut self.cx, &failure) {
+                Decision::GiveUp => LandingResult::Refused(failure.cause),
+                Decision::RetryAt(_) | Decision::Halt => return,
+            },
+        };
+        let Self { cx, issues, verification, target, .. } = self;
+        target.landing_ended(cx);
+        match result {
+            LandingResult::Landed => issues.add_landings(cx, &verification.landed(), Destination::Target),
+            LandingResult::Held(obstacle) => {
+                let (name, holding) = (&issues.facts().target, holding_branch(&issues.facts().target));
+                cx.warn_once(format!("{name} cannot move ({obstacle}), so verified work waits on {holding}."));
+                issues.add_landings(cx, &verification.landed(), Destination::HoldingBranch);
+            }
+            LandingResult::Overtaken(state) => self.target_changed(state),
+            LandingResult::Refused(words) => {
+                if let Some(issue) = verification.landing_refused(issues) {
+                    issues.refused(cx, &issue, words);
+                }
+            }
+        }
+    }
+
+    /// Someone else has moved the target, or held work has reached it.
+    pub(super) fn target_changed(&mut self, state: TargetState) {
+        if state.tip != self.verification.tip() {
+            self.target.forget_landing();
+            self.verification.target_moved(&mut self.cx, &self.issues, state.tip, state.is_rewritten);
+        }
+        self.issues.set_target(&mut self.cx, state);
+    }
+}
