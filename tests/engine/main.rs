@@ -1,5 +1,6 @@
 //! Seeded property tests of the engine. `SEED=N cargo test --test engine` plays one seed alone, step by step.
 
+mod interleavings;
 mod simulation;
 
 use std::ops::Range;

@@ -149,7 +149,7 @@ fn with_store(fixture: &str) -> (Repo, rusqlite::Connection) {
 #[test]
 fn a_store_of_format_1_opens_whole() {
     let (repo, database) = with_store(include_str!("../fixtures/store-1.sql"));
-    let markers = r#"{"number":4,"iterations":1,"rework":{"kind":"markers","paths":["a","b"]}}"#;
+    let markers = r#"{"number":4,"iterations":1,"setback":{"kind":"markers","paths":["a","b"]}}"#;
     database.execute("INSERT INTO records VALUES ('#4 Issue 4', ?)", [markers]).unwrap();
     let parked = repo.status(1);
     assert_eq!((&parked["reason"], &parked["notes"]), (&json!("the agent asks: Which port?"), &json!("- learned\n")));
@@ -166,6 +166,7 @@ fn a_store_of_format_2_opens_whole_and_a_newer_one_is_refused() {
     let held = "it adds files that the target ignores: .env; it changes protected paths: Makefile";
     assert_eq!(repo.status(2)["reason"], held);
     assert_eq!(repo.status(3)["state"], "parked");
+    assert!(repo.status(4)["reason"].as_str().unwrap().contains("merged into release"));
     database.pragma_update(None, "user_version", 3).unwrap();
     repo.atoll(&[]).expect(2).says("format 3").says("upgrade");
 }

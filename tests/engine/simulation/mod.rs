@@ -10,20 +10,17 @@ mod scenario;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use atoll::core::{
-    capacity::Machine,
     commit::Commit,
-    config::Config,
     engine::{Effect, Engine, Halt, Input, Job, JobId, Lifetime, SavedState, Settings},
     facts::Facts,
     issue::{Key, Number},
     plan::Plan,
-    prompt::Prompter,
     pull::Pull,
     record::{PendingRequest, Record},
     status::Controls,
 };
 use fastrand::Rng;
-use jiff::{Timestamp, tz::TimeZone};
+use jiff::Timestamp;
 
 pub use self::scenario::Scenario;
 use self::{agents::Session, git::Git, promises::Witness, scenario::Nature};
@@ -177,29 +174,10 @@ impl Simulation {
     }
 
     fn start_run(&mut self) {
-        let Scenario { mode, lifetime, workers, verifiers, check_time, .. } = self.scenario;
-        let limits = "[limits]\nrun_iterations = 1000000\nissue_iterations = 100\noutage = '1day'";
-        let mut config = Config::parse(&format!("verify = 'test'\n{limits}")).unwrap();
-        config.workers = workers.try_into().ok();
-        config.verifiers = verifiers.try_into().ok();
-        config.deliver.mode = mode;
-        config.tracker.poll = Some(std::time::Duration::from_millis(check_time));
-        let settings = Settings {
-            polls: self.has_remote(),
-            prompter: Prompter::new(String::new(), config.check(), "progress.txt").unwrap(),
-            config,
-            lifetime,
-            machine: Machine { cpus: 8, memory: 1 << 40 },
-            branch: "main".into(),
-            progress_file: "progress.txt".into(),
-            is_log_tracked: true,
-            has_named_issues: false,
-            time_zone: TimeZone::UTC,
-            process_id: 1,
-            seed: self.random.u64(..),
-        };
-        let facts =
-            Facts { target: "main".into(), plan: self.plan(), records: self.store.records.clone(), ..Facts::default() };
+        let settings = Settings { seed: self.random.u64(..), ..self.scenario.settings() };
+        // A server that follows its tracker has no backlog until its first poll.
+        let plan = if settings.is_server() && self.has_remote() { Plan::default() } else { self.plan() };
+        let facts = Facts { target: "main".into(), plan, records: self.store.records.clone(), ..Facts::default() };
         self.git.land_held(self.now());
         let day = (settings.date(self.now()), 0);
         let saved = SavedState { facts, target: self.git.report(self.now()), log_length: 0, day };

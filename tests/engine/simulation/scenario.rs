@@ -1,13 +1,19 @@
 //! What a simulation is asked to play, and the made-up issues that follow from it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use atoll::core::{
-    config::Mode,
-    engine::Lifetime,
+    capacity::Machine,
+    config::{Config, Mode},
+    engine::{Lifetime, Settings},
     issue::{Issue, Key, Number},
+    prompt::Prompter,
 };
 use fastrand::Rng;
+use jiff::tz::TimeZone;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
@@ -51,6 +57,29 @@ impl Scenario {
         meddling: 0,
         crashes: 0,
     };
+
+    pub fn settings(&self) -> Settings {
+        let limits = "[limits]\nrun_iterations = 1000000\nissue_iterations = 100\noutage = '1day'";
+        let mut config = Config::parse(&format!("verify = 'test'\n{limits}")).unwrap();
+        config.workers = self.workers.try_into().ok();
+        config.verifiers = self.verifiers.try_into().ok();
+        config.deliver.mode = self.mode;
+        config.tracker.poll = Some(Duration::from_millis(self.check_time));
+        Settings {
+            polls: self.mode != Mode::Local,
+            prompter: Prompter::new(String::new(), config.check(), "progress.txt").unwrap(),
+            config,
+            lifetime: self.lifetime,
+            machine: Machine { cpus: 8, memory: 1 << 40 },
+            branch: "main".into(),
+            progress_file: "progress.txt".into(),
+            is_log_tracked: true,
+            has_named_issues: false,
+            time_zone: TimeZone::UTC,
+            process_id: 1,
+            seed: 0,
+        }
+    }
 }
 
 /// Why an issue can never land.

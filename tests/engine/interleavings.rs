@@ -1,0 +1,155 @@
+//! Single orders of events, spelled out input by input.
+
+use std::time::Duration;
+
+use atoll::core::{
+    candidate::BuildResult,
+    commit::Commit,
+    config::Mode,
+    engine::{
+        CheckResult, Effect, Engine, Input, Job, JobId, RemoteBranch, SavedState, Settings, TargetReading, TargetState,
+    },
+    facts::{Facts, History, Landing},
+    failure::Failure,
+    issue::{Issue, Number},
+    plan::Plan,
+    record::{Proposal, PullRequest, Record, Work},
+};
+use jiff::Timestamp;
+
+use crate::simulation::Scenario;
+
+const ISSUE: Number = Number(1);
+const TIP: u8 = 1;
+const WORK: u8 = 2;
+const CANDIDATE: u8 = 3;
+
+fn commit(serial: u8) -> Commit {
+    format!("{serial:040x}").parse().unwrap()
+}
+
+fn issue() -> Issue {
+    Issue { number: ISSUE, title: "One".into(), ..Issue::default() }
+}
+
+fn plan(issue: Issue) -> Plan {
+    Plan::new(vec![issue], &Default::default(), &[])
+}
+
+fn claimed() -> Record {
+    let work = Work { head: commit(WORK), ..Work::at(commit(TIP)) };
+    Record { number: ISSUE, claimed: true, work: Some(work), ..Record::default() }
+}
+
+fn target(tip: u8, history: History) -> TargetState {
+    TargetState { tip: commit(tip), history, log: String::new(), is_rewritten: false, taken_back: Vec::new() }
+}
+
+struct Run {
+    engine: Engine,
+    now: Timestamp,
+    effects: Vec<Effect>,
+}
+
+impl Run {
+    fn start(mode: Mode, plan: Plan, record: Record, history: History) -> Self {
+        let now = Timestamp::UNIX_EPOCH;
+        let settings = Settings { polls: false, ..Scenario { mode, ..Scenario::CALM }.settings() };
+        let facts = Facts { plan, records: [(issue().key(), record)].into(), ..Facts::default() };
+        let saved = SavedState { facts, target: target(TIP, history), log_length: 0, day: (settings.date(now), 0) };
+        let mut run = Self { engine: Engine::new(now, settings, saved), now, effects: Vec::new() };
+        run.send(Input::VerifiersReady(usize::MAX));
+        run.send(Input::Start);
+        run
+    }
+
+    /// A run whose one issue is built on a green tip, and is being checked.
+    fn checking(mode: Mode, record: Record) -> Self {
+        let mut run = Self::start(mode, plan(issue()), record, History::new());
+        run.pass_check();
+        let (build, _) = run.last(|job| matches!(job, Job::Build { .. }));
+        let included = vec![(ISSUE, commit(CANDIDATE))];
+        run.send(Input::Built(
+            build,
+            Ok(BuildResult { commit: Some(commit(CANDIDATE)), included, ..BuildResult::default() }),
+        ));
+        run
+    }
+
+    fn send(&mut self, input: Input) {
+        self.effects.extend(self.engine.handle(self.now, input));
+    }
+
+    fn pass_check(&mut self) {
+        let (check, _) = self.last(|job| matches!(job, Job::Check(_)));
+        self.send(Input::Checked(check, Ok(CheckResult::default())));
+    }
+
+    /// The last job of its kind that was started.
+    #[track_caller]
+    fn last(&self, is_wanted: impl Fn(&Job) -> bool) -> (JobId, &Job) {
+        let found = self.effects.iter().rev().find_map(|effect| match effect {
+            Effect::Start(id, job) if is_wanted(job) => Some((*id, &**job)),
+            _ => None,
+        });
+        found.expect("no such job was started")
+    }
+
+    fn last_saved(&self) -> Option<Record> {
+        self.effects.iter().rev().find_map(|effect| match effect {
+            Effect::Save(_, record) => Some(Record::clone(record)),
+            _ => None,
+        })
+    }
+}
+
+#[test]
+fn an_issue_that_is_closed_while_queued_gets_its_branch() {
+    let mut run = Run::checking(Mode::Local, claimed());
+    run.send(Input::BacklogFileChanged);
+    let (reading, _) = run.last(|job| matches!(job, Job::ReadBacklog { .. }));
+    run.send(Input::BacklogRead(reading, Ok(Plan::default())));
+    let (_, offer) = run.last(|job| matches!(job, Job::OfferBranch { .. }));
+    assert!(matches!(offer, Job::OfferBranch { work, .. } if work.head == commit(WORK)));
+}
+
+#[test]
+fn a_restart_does_not_take_a_reopened_issues_old_commit_for_its_new_work() {
+    let landing = Landing { commit: commit(TIP), at: Timestamp::UNIX_EPOCH, held: false };
+    let history = History::from([(issue().key(), landing)]);
+    let reopened = Issue { reopened_at: Some(Timestamp::MAX), ..issue() };
+    let first = Run::start(Mode::Push, plan(reopened), Record::default(), history.clone());
+    let record = Record { claimed: true, work: claimed().work, ..first.last_saved().unwrap() };
+
+    let second = Run::start(Mode::Push, Plan::default(), record, history);
+    assert_eq!(second.last_saved(), None);
+}
+
+#[test]
+fn a_failed_push_is_not_taken_for_where_the_branch_stood() {
+    let (pushed_earlier, pull) = (commit(9), Some(PullRequest { number: 7, url: String::new() }));
+    let proposal = Proposal { commit: pushed_earlier, pushing: None, pull, current: false, sent_feedback: Vec::new() };
+    let mut run = Run::checking(Mode::PullRequest, Record { proposal: Some(proposal), ..claimed() });
+    run.pass_check();
+    let (comparison, _) = run.last(|job| matches!(job, Job::CompareBranch(_)));
+    let branch = RemoteBranch { head: Some(pushed_earlier), advanced: None, conflicts: Vec::new() };
+    run.send(Input::BranchCompared(comparison, Ok(branch)));
+    let (push, _) = run.last(|job| matches!(job, Job::PushProposal(_)));
+    run.send(Input::ProposalPushed(push, Err(Failure::of_issue("someone else has pushed"))));
+    run.now += Duration::from_secs(5);
+    run.send(Input::Tick);
+
+    let (_, Job::CompareBranch(again)) = run.last(|_| true) else { panic!("the branch is not compared again") };
+    assert_eq!((again.last_seen, again.pushing), (Some(pushed_earlier), Some(commit(CANDIDATE))));
+}
+
+#[test]
+fn a_proposal_whose_base_cannot_be_set_up_is_built_again_once_the_target_moves() {
+    let mut run = Run::checking(Mode::PullRequest, claimed());
+    let (check, _) = run.last(|job| matches!(job, Job::Check(_)));
+    run.send(Input::Checked(check, Err(Failure::transient("`setup` fails on the target too"))));
+    let reading = TargetReading { state: Some(target(8, History::new())), missing: Vec::new() };
+    run.send(Input::TargetRead(JobId(0), Ok(reading)));
+    let (_, build) = run.last(|job| matches!(job, Job::Build { .. }));
+    assert!(matches!(build, Job::Build { base, .. } if *base == commit(8)));
+}
