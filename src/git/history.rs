@@ -32,8 +32,9 @@ pub async fn read(repository: &Repository, tip: Commit, earlier: Reading) -> Res
         let mut lines = commit.lines();
         let Some((name, time)) = lines.next().and_then(|line| line.split_once(' ')) else { continue };
         let landing = Landing { commit: name.parse()?, at: jiff::Timestamp::from_second(time.parse()?)?, held: false };
-        let keys = lines.filter_map(|line| line.strip_prefix(TRAILER)?.strip_prefix(": "));
-        landed.extend(keys.map(|key| (Key(key.trim().to_owned()), landing)));
+        for key in lines.filter_map(|line| line.strip_prefix(TRAILER)?.strip_prefix(": ")) {
+            landed.insert(Key(key.trim().to_owned()), landing);
+        }
     }
     Ok(Reading { tip: Some(tip), landed })
 }

@@ -15,7 +15,7 @@ pub struct IssueBranch<'a> {
     repository: &'a Repository,
     store: &'a Store,
     branch: String,
-    /// Where the branch stood when Atoll last wrote or read it. What lies beyond is a person's.
+    /// The ref that shows where the branch stood when Atoll last wrote or read it. Any later commit is a person's.
     mark: String,
 }
 
@@ -33,6 +33,7 @@ impl<'a> IssueBranch<'a> {
         format!("refs/heads/{}", self.branch)
     }
 
+    /// Where the branch and the mark stand.
     async fn positions(&self) -> Result<[Option<Commit>; 2]> {
         self.repository.resolve_all([&self.name(), &self.mark]).await
     }
@@ -42,7 +43,8 @@ impl<'a> IssueBranch<'a> {
         Ok(self.positions().await?[0] == Some(work.head))
     }
 
-    /// Puts the work on the branch. It fails if a person has the branch, or has committed to it, and lacks the work.
+    /// Puts the work on the branch. If the branch must move for that, it fails when a person has checked the branch
+    /// out or committed to it.
     pub async fn offer(&self, work: &Work) -> Result<()> {
         let [branch, mark] = self.positions().await?;
         ensure!(branch.is_none() || mark.is_some(), "the branch {} exists, and is not this issue's", self.branch);
@@ -79,7 +81,7 @@ impl<'a> IssueBranch<'a> {
         self.repository.set_refs(&[(&self.mark, Some(commit))]).await
     }
 
-    /// Deletes the branch of an issue that has landed, unless a person has it or has added to it.
+    /// Deletes the branch of an issue that has landed, unless a person has checked it out or committed to it.
     pub async fn retire(&self) -> Result<()> {
         match self.positions().await? {
             [branch, Some(mark)] if branch.is_none_or(|branch| branch == mark) && self.is_free().await? => {

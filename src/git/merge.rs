@@ -1,11 +1,11 @@
-//! Merging an issue's work with the target, in either direction. The branch's copy of the log never counts.
+//! Merging an issue's work with the target, in either direction. The issue's own edits to the log are left out.
 
 use anyhow::Result;
 use git2::{FileMode, IndexEntry, MergeFileOptions, Oid, build::TreeUpdateBuilder};
 
 use super::{
     Objects,
-    trees::{self, Change, Entry},
+    trees::{self, Change, Entry, FILE},
 };
 use crate::core::{
     commit::Commit,
@@ -13,7 +13,6 @@ use crate::core::{
     record::{Unmerged, Work},
 };
 
-const FILE: i32 = 0o100644;
 const MERGE: &str = "Merge the target branch";
 const STAGE_BITS: u16 = 0x3000;
 
@@ -35,7 +34,8 @@ pub struct Merged {
 impl Objects {
     /// Applies the change to `onto`.
     pub fn merge(&self, squash: &Squash, onto: Commit) -> Result<Merged> {
-        let (base, target) = (self.tree_of(squash.work.base)?, self.tree_of(onto)?);
+        let base = self.tree_of(squash.work.base)?;
+        let target = self.tree_of(onto)?;
         let ours =
             self.with_entry(self.tree_of(squash.work.head)?, &squash.log_path, self.entry(base, &squash.log_path)?)?;
         // Most changes touch nothing that the target has touched since, and need no index of the whole tree.
@@ -50,8 +50,11 @@ impl Objects {
             let mut sides = [conflict.ancestor, conflict.our, conflict.their];
             for (side, stage) in sides.iter_mut().zip(1..).filter_map(|(side, stage)| Some((side.as_mut()?, stage))) {
                 let mut path = String::from_utf8_lossy(&side.path).into_owned();
-                _ = index.conflict_remove(path.as_ref());
-                // A file that stands where the other side has a folder moves aside, as git has it.
+                // This removes all three sides at once, so for a later side there may be nothing left to remove.
+                if let Err(error) = index.conflict_remove(path.as_ref()) {
+                    tracing::debug!("no conflict was removed at {path}: {error}");
+                }
+                // Like git, rename a file that stands where the other side has a folder.
                 if index.find_prefix(format!("{path}/")).is_ok() {
                     path += "~file";
                     side.path = path.clone().into();
@@ -68,13 +71,15 @@ impl Objects {
         Ok(Merged { tree: index.write_tree_to(&self.git)?, unmerged })
     }
 
+    /// `target` with the changes applied. None if `target` has changed one of the same paths.
     fn apply_untouched(&self, target: Oid, changes: &[Change]) -> Option<Oid> {
         let mut update = TreeUpdateBuilder::new();
         for change in changes {
             let path = std::str::from_utf8(&change.path).ok()?;
-            (self.entry(target, path).ok()? == change.old)
-                .then(|| stage(&mut update, &change.path, change.new))?
-                .ok()?;
+            if self.entry(target, path).ok()? != change.old {
+                return None;
+            }
+            stage(&mut update, &change.path, change.new).ok()?;
         }
         update.create_updated(&self.git, &self.git.find_tree(target).ok()?).ok()
     }
@@ -82,7 +87,9 @@ impl Objects {
     /// Both versions of a text file, between conflict markers.
     fn marked(&self, ancestor: Option<&IndexEntry>, ours: &IndexEntry, theirs: &IndexEntry) -> Result<Oid> {
         let blob = |side: &IndexEntry| self.git.find_blob(side.id);
-        let (ancestor, ours_blob, theirs_blob) = (ancestor.map(blob).transpose()?, blob(ours)?, blob(theirs)?);
+        let ancestor = ancestor.map(blob).transpose()?;
+        let ours_blob = blob(ours)?;
+        let theirs_blob = blob(theirs)?;
         let is_text = !ours_blob.is_binary() && !theirs_blob.is_binary() && ours.mode != trees::SYMLINK as u32;
         anyhow::ensure!(is_text, "only text can hold markers");
         let inputs = [ancestor.as_ref(), Some(&ours_blob), Some(&theirs_blob)].map(|side| {
@@ -108,17 +115,20 @@ impl Objects {
     /// Merges the target into the branch, so that the agent sees what the check saw.
     pub fn catch_up(&self, squash: &Squash, tip: Commit) -> Result<Work> {
         let Merged { tree, unmerged } = self.merge(squash, tip)?;
-        let (tree, own) = (self.with_notes(tree, squash)?, squash.work.head);
-        let head = match squash.work.base == tip {
-            true if tree == self.tree_of(own)? => own,
-            true => self.commit(tree, &[own], message::LEFTOVERS)?,
-            false if self.is_ancestor(squash.work.base, tip) => self.commit(tree, &[own, tip], MERGE)?,
-            // The target was rewritten. What it dropped must leave this branch's history, or could come back from there.
-            false => {
-                let moved = self.commit(tree, &[tip], message::LEFTOVERS)?;
-                let head = if unmerged.is_empty() { moved } else { self.commit(tree, &[moved, tip], MERGE)? };
-                return Ok(Work { head, unmerged, ..Work::at(tip) });
-            }
+        let tree = self.with_notes(tree, squash)?;
+        let own = squash.work.head;
+        if !self.is_ancestor(squash.work.base, tip) {
+            // The target was rewritten. The work starts a new history, or the dropped commits could come back from it.
+            let moved = self.commit(tree, &[tip], message::LEFTOVERS)?;
+            let head = if unmerged.is_empty() { moved } else { self.commit(tree, &[moved, tip], MERGE)? };
+            return Ok(Work { head, unmerged, ..Work::at(tip) });
+        }
+        let head = if squash.work.base != tip {
+            self.commit(tree, &[own, tip], MERGE)?
+        } else if tree != self.tree_of(own)? {
+            self.commit(tree, &[own], message::LEFTOVERS)?
+        } else {
+            own
         };
         Ok(Work { head, base: tip, earlier_base: Some(squash.work.base), unmerged })
     }

@@ -1,6 +1,7 @@
 //! Git. [`Objects`] is Atoll's own store, through git2. [`Repository`] is the user's, through the `git`
 //! program, where their credentials, filters and signing apply, and their hooks never do.
 
+mod collect;
 mod edits;
 pub mod history;
 pub mod issue_branch;
@@ -12,6 +13,8 @@ mod program;
 mod remote;
 mod repository;
 pub mod rules;
+#[cfg(test)]
+mod tests;
 pub mod trees;
 mod trim;
 

@@ -5,11 +5,13 @@ use std::{
     fs::{self, File},
     io::{Read, Seek},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
 use git2::Oid;
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, Semaphore};
 
 use super::{
     Git, Repository,
@@ -24,6 +26,15 @@ use crate::core::{
     record::Work,
 };
 
+/// How many pieces of work may use the store at once. Each needs a git2 handle, with its own cache and open files.
+const HANDLES: usize = 8;
+
+/// Under each of these, an issue with unlanded work may have one ref.
+const HEADS: &str = "refs/issues";
+pub(super) const BASES: &str = "refs/bases";
+const CONFLICTS: &str = "refs/conflicts";
+const SAVED: &str = "refs/saved";
+
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub name: String,
@@ -33,8 +44,14 @@ pub struct Identity {
 /// The handle that tasks share. Its work runs off the async threads.
 #[derive(Clone)]
 pub struct Store {
-    objects: Arc<Mutex<Objects>>,
-    path: PathBuf,
+    pub(super) path: PathBuf,
+    /// The user's git directory. None if this is not Atoll's own store.
+    pub(super) borrows_from: Option<PathBuf>,
+    identity: Identity,
+    idle_handles: Arc<Mutex<Vec<Objects>>>,
+    handle_permits: Arc<Semaphore>,
+    /// All that may write objects or refs shares this lock. A collection holds it alone.
+    pub(super) access: Arc<RwLock<()>>,
 }
 
 pub struct Objects {
@@ -46,7 +63,7 @@ impl Store {
     pub fn open(repository: &Repository) -> Result<Self> {
         let path = repository.state_dir().join("store");
         if !path.exists() {
-            // Made aside and moved, so that a crash leaves no half of one.
+            // It is made under another name and then renamed, so that a crash cannot leave half a store.
             fs::create_dir_all(repository.state_dir())?;
             let draft = tempfile::tempdir_in(repository.state_dir())?;
             git2::Repository::init_opts(
@@ -54,30 +71,59 @@ impl Store {
                 git2::RepositoryInitOptions::new().bare(true).external_template(false),
             )?;
             fs::write(draft.path().join("objects/info/alternates"), "../../../objects\n")?;
-            _ = fs::rename(draft.path(), &path);
+            // Another process may have made it meanwhile.
+            if let Err(error) = fs::rename(draft.path(), &path) {
+                ensure!(path.exists(), "cannot make {}: {error}", path.display());
+            }
         }
-        match fs::read(repository.git_dir.join("shallow")) {
-            Ok(cuts) => fs::write(path.join("shallow"), cuts)?,
-            Err(_) => _ = fs::remove_file(path.join("shallow")),
+        if let Ok(shallow_commits) = fs::read(repository.git_dir.join("shallow")) {
+            fs::write(path.join("shallow"), shallow_commits)?;
+        } else if let Err(error) = fs::remove_file(path.join("shallow"))
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
+            tracing::warn!("cannot remove the store's list of shallow commits: {error}");
         }
         // A bare repository has no other way to learn of `merge=union`.
         let attributes =
             Some(repository.root.join(".gitattributes")).filter(|file| file.is_file() && !file.is_symlink());
         fs::write(path.join("info/attributes"), attributes.map(fs::read).transpose()?.unwrap_or_default())?;
-        Self::at(path, repository.identity())
+        Ok(Self { borrows_from: Some(repository.git_dir.clone()), ..Self::at(path, repository.identity())? })
     }
 
     /// Any git directory, such as a submodule's, to read from.
     pub fn at(path: PathBuf, identity: Identity) -> Result<Self> {
-        Ok(Self { objects: Arc::new(Mutex::new(Objects::open(&path, identity)?)), path })
+        let first_handle = Objects::open(&path, identity.clone())?;
+        Ok(Self {
+            path,
+            borrows_from: None,
+            identity,
+            idle_handles: Arc::new(Mutex::new(vec![first_handle])),
+            handle_permits: Arc::new(Semaphore::new(HANDLES)),
+            access: Arc::default(),
+        })
     }
 
+    pub(super) fn open_handle(&self) -> Result<Objects> {
+        Objects::open(&self.path, self.identity.clone())
+    }
+
+    /// Runs `work` on a handle of its own, beside other such work. Once begun, it finishes even if this is cancelled.
     pub async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Objects) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let objects = self.objects.clone();
-        tokio::task::spawn_blocking(move || work(&objects.lock().unwrap_or_else(PoisonError::into_inner))).await?
+        let permit = self.handle_permits.clone().acquire_owned().await?;
+        let access = self.access.clone().read_owned().await;
+        let store = self.clone();
+        tokio::task::spawn_blocking(move || {
+            let _held = (permit, access);
+            let idle = store.idle_handles.lock().pop();
+            let objects = idle.map_or_else(|| store.open_handle(), Ok)?;
+            let result = work(&objects);
+            store.idle_handles.lock().push(objects);
+            result
+        })
+        .await?
     }
 
     pub fn objects_dir(&self) -> PathBuf {
@@ -111,6 +157,7 @@ impl Store {
         pack.rewind()?;
         let [.., a, b, c, d] = header;
         ensure!(u32::from_be_bytes([a, b, c, d]) <= OBJECT_LIMIT, "the commits hold more than {OBJECT_LIMIT} objects");
+        let _access = self.access.read().await;
         let unpack = self.git(&[
             "-c",
             "core.fsync=loose-object",
@@ -131,21 +178,13 @@ impl Store {
             .context("the commits take too long to unpack")?
     }
 
-    /// Gives the user's repository what it lacks of `commit`, where it has `known`.
+    /// Copies `commit` to the user's repository, except for what it shares with `known`, which must be there already.
     pub async fn export(&self, repository: &Repository, commit: Commit, known: Commit) -> Result<()> {
         let mut pack = tempfile::tempfile()?;
         let pack_objects = self.git(&["pack-objects", "-q", "--stdout", "--revs", "--local", "--window=0"]);
         pack_objects.input(format!("{commit}\n^{known}\n"))?.stdout(pack.try_clone()?).run().await?;
         pack.rewind()?;
         repository.add_objects(pack).await
-    }
-
-    /// Drops what no unlanded work needs. Unless `now`, only if there is much, and only what is a day old.
-    pub async fn collect_garbage(&self, now: bool) -> Result<()> {
-        let when: &[_] = if now { &["--prune=now"] } else { &["--auto", "--prune=1.day.ago"] };
-        self.git(&[&["-c", "gc.autoDetach=false", "-c", "gc.writeCommitGraph=false", "gc", "-q"], when].concat())
-            .run()
-            .await
     }
 }
 
@@ -226,10 +265,13 @@ impl Objects {
         self.git.merge_base(one.0, other.0).map(Commit).ok()
     }
 
-    /// The commits up to `head` that a sandbox has made on top of those it `had`. It must have sent each: one
-    /// that it merely names would be found among the user's, and its next sandbox would be given that.
+    /// The commits up to `head` that a sandbox has made on top of those it `had`. It must have sent each of them.
+    /// Otherwise it could name any commit of the user's, and the issue's next sandbox would be given that commit.
+    ///
+    /// What a sandbox sends is stored as loose objects, and a collection never packs them.
     pub fn sent(&self, head: Commit, had: &HashSet<Commit>) -> Result<HashSet<Commit>> {
-        let (mut made, mut pending) = (HashSet::new(), vec![head]);
+        let mut made = HashSet::new();
+        let mut pending = vec![head];
         while let Some(commit) = pending.pop() {
             if !had.contains(&commit) && made.insert(commit) {
                 let name = commit.to_string();
@@ -260,30 +302,63 @@ impl Objects {
         Ok((base, changes))
     }
 
-    /// Keeps an issue's work from being collected, or lets it go.
+    /// Keeps an issue's work from being collected, or with None lets it go.
     pub fn keep(&self, key: &Key, work: Option<&Work>) -> Result<()> {
-        self.set_ref(&format!("refs/issues/{}", fingerprint([&key.0])), work.map(|work| work.head))
+        let conflicts = work.map(|work| self.hold_conflicts(work)).transpose()?.flatten();
+        self.set_ref(HEADS, key, work.map(|work| work.head))?;
+        self.set_ref(BASES, key, work.map(|work| work.base))?;
+        self.set_ref(CONFLICTS, key, conflicts)
     }
 
-    /// The same for what its agent saved beside the branch. One commit has them all as its parents.
+    /// A commit that holds each side of the work's conflicts. If the target was rewritten, no other commit may.
+    fn hold_conflicts(&self, work: &Work) -> Result<Option<Commit>> {
+        if work.unmerged.is_empty() {
+            return Ok(None);
+        }
+        let mut tree = self.git.treebuilder(None)?;
+        for side in work.unmerged.iter().filter(|side| side.mode != trees::SUBMODULE as u32) {
+            tree.insert(&side.blob, Oid::from_str(&side.blob)?, trees::FILE)?;
+        }
+        self.commit(tree.write()?, &[], "Conflicts").map(Some)
+    }
+
+    /// Keeps what an issue's agent saved beside its branch. One commit has them all as its parents.
     pub fn keep_saved(&self, key: &Key, saved: &[Saved]) -> Result<()> {
         let commits: Vec<_> = saved.iter().map(|one| one.commit).collect();
         let holder = commits.first().map(|&first| self.commit(self.tree_of(first)?, &commits, "Saved")).transpose()?;
-        self.set_ref(&format!("refs/saved/{}", fingerprint([&key.0])), holder)
+        self.set_ref(SAVED, key, holder)
     }
 
-    fn set_ref(&self, name: &str, commit: Option<Commit>) -> Result<()> {
-        // Only the coordinator writes these refs, so a lock can only be that of one that was killed.
-        let lock = self.git.path().join(format!("{name}.lock"));
-        if lock.exists() {
-            fs::remove_file(lock)?;
+    fn set_ref(&self, folder: &str, key: &Key, commit: Option<Commit>) -> Result<()> {
+        // Only the coordinator writes these refs, and one at a time. So a lock file is from one that was killed.
+        static WRITING: Mutex<()> = Mutex::new(());
+        let _writing = WRITING.lock();
+        let name = format!("{folder}/{}", fingerprint([&key.0]));
+        let lock_file = self.git.path().join(format!("{name}.lock"));
+        if lock_file.exists() {
+            fs::remove_file(lock_file)?;
+        }
+        let old = self.git.refname_to_id(&name).ok().map(Commit);
+        if old == commit {
+            return Ok(());
+        }
+        if let Some(old) = old
+            && let Err(error) = self.keep_for_running_jobs(old)
+        {
+            tracing::warn!("cannot keep {old}, which {name} held: {error:#}");
         }
         if let Some(commit) = commit {
-            self.git.reference(name, commit.0, true, "checkpoint")?;
-        } else if let Ok(mut kept) = self.git.find_reference(name) {
-            kept.delete()?;
+            self.git.reference(&name, commit.0, true, "checkpoint")?;
+        } else {
+            self.git.find_reference(&name)?.delete()?;
         }
         Ok(())
+    }
+
+    /// A running job may still use a commit that a ref lets go, however old the commit is. A collection keeps all that
+    /// a recent object leads to, so this writes one.
+    fn keep_for_running_jobs(&self, commit: Commit) -> Result<()> {
+        self.commit(self.tree_of(commit)?, &[commit], "Released").map(drop)
     }
 
     /// The subjects of the agent's own commits, oldest first.

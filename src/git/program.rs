@@ -18,6 +18,9 @@ pub struct Git {
 impl Git {
     pub fn new(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let mut git = Command::new("git");
+        // Unit tests see none of the machine's git settings.
+        #[cfg(test)]
+        git.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default()).env("GIT_CONFIG_NOSYSTEM", "1");
         // A hook may run a script that an agent has just changed.
         git.args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "submodule.recurse=false"]);
         git.args(args).current_dir(folder).env("GIT_TERMINAL_PROMPT", "0").env("GIT_LITERAL_PATHSPECS", "1");

@@ -1,4 +1,4 @@
-//! Comparing trees, in time that follows the change and not the repository. A tree from a sandbox may name
+//! Comparing trees, in time that grows with the change and not the repository. A tree from a sandbox may name
 //! billions of files in a few objects, so every walk is bounded.
 
 use anyhow::{Result, ensure};
@@ -8,6 +8,7 @@ use git2::{Oid, Repository};
 pub const PATH_LIMIT: usize = 1_000_000;
 const DEPTH_LIMIT: usize = 100;
 
+pub const FILE: i32 = 0o100644;
 pub const FOLDER: i32 = 0o040000;
 pub const SYMLINK: i32 = 0o120000;
 pub const SUBMODULE: i32 = 0o160000;
@@ -69,7 +70,9 @@ impl Difference {
             return Ok(());
         }
         ensure!(depth <= DEPTH_LIMIT, "folders are nested more than {DEPTH_LIMIT} deep");
-        self.new_trees.extend(new);
+        if let Some(new) = new {
+            self.new_trees.push(new);
+        }
         let [old, new] = [old, new].map(|id| id.map(|id| repository.find_tree(id)).transpose());
         let (old, new) = (old?, new?);
         let find = |tree: &Option<git2::Tree>, name: &[u8]| tree.as_ref()?.get_name_bytes(name).as_ref().map(Entry::of);

@@ -134,7 +134,7 @@ impl Project {
         let mut landed: Vec<_> = database.records()?.into_values().filter(|record| record.landed.is_some()).collect();
         landed.retain(|record| transcripts.length(record.number) > 0);
         landed.iter().for_each(|record| transcripts.remove(record.number));
-        Store::open(&self.repository)?.collect_garbage(true).await?;
+        Store::open(&self.repository)?.collect().await?;
         let mut removed = 0;
         for purpose in ["run", "exec"] {
             let backend =

@@ -371,7 +371,11 @@ impl Coordinator {
         let chore = async move {
             let is_rebuilt = has_more && cx.supply.refresh(tip, unstarted).await;
             if collect {
-                _ = cx.supply.store.collect_garbage(false).await;
+                _ = cx
+                    .supply
+                    .store
+                    .collect_if_large(std::time::SystemTime::now() - std::time::Duration::from_hours(24))
+                    .await;
             }
             Ok(is_rebuilt)
         };
