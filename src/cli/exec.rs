@@ -23,6 +23,12 @@ pub async fn exec(args: args::Exec, trust: Trust) -> Result<Exit> {
         output_dir: args.output_dir,
     };
     let readers = EventReaders::on_stderr();
-    let status = exec::exec(&project, &job, &readers.events, &terminal::interruptions(&readers.events)?).await?;
-    Ok(Exit(status.try_into().unwrap_or(u8::MAX)))
+    let stop = terminal::interruptions(&readers.events)?;
+    let status = exec::exec(&project, &job, &readers.events, &stop).await;
+    // Dropping the readers waits until the last notice is on stderr, which may be a pipe that nobody reads.
+    let notices_written = tokio::task::spawn_blocking(move || drop(readers));
+    if exec::unless_interrupted(notices_written, &stop).await.is_none() {
+        return Ok(Exit::INTERRUPTED);
+    }
+    Ok(Exit(status?.try_into().unwrap_or(u8::MAX)))
 }

@@ -67,6 +67,10 @@ pub enum Order {
     Collect {
         paths: Vec<String>,
     },
+    /// Asks how much disk the files in these folders take. It goes to a container that runs nothing else.
+    Measure {
+        folders: Vec<String>,
+    },
     /// Ends the running command or iteration.
     Stop,
     Data(Bytes),
@@ -95,6 +99,13 @@ pub enum Report {
     },
     /// How many of the agent's tools are running: while one is, the agent is not silent.
     ToolsRunning(usize),
+    /// The size of the deleted files that are still open, whenever it changes. They cannot be seen from outside.
+    DeletedFiles {
+        bytes: u64,
+    },
+    Measured {
+        bytes: u64,
+    },
     Iterated(Iterated),
     /// A pack follows as data.
     Checkpoint(Checkpoint),
@@ -246,11 +257,16 @@ impl Carrier for Report {
 }
 
 impl Report {
+    /// Whether this answers an order. The others come while a command or an iteration runs.
+    pub fn is_final(&self) -> bool {
+        !matches!(self, Self::Output { .. } | Self::Agent { .. } | Self::ToolsRunning(_) | Self::DeletedFiles { .. })
+    }
+
     /// The error for a report that is not the one that was due.
     pub fn unexpected(self) -> anyhow::Error {
         match self {
             Self::Failed(cause) => anyhow::anyhow!("{}", crate::core::text::tail(cause.trim(), 2000)),
-            _ => anyhow::anyhow!("the sandbox spoke out of turn"),
+            _ => anyhow::anyhow!("the sandbox sent an unexpected message"),
         }
     }
 }

@@ -1,15 +1,17 @@
 //! `atoll exec`: one command in a fresh sandbox, with no issue, agent or key.
 
+mod output;
+
 use std::{
-    io::IsTerminal,
     path::{Component, Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
+use self::output::OutputQueue;
 use super::{
     Provisioner,
     checkout::Placement,
@@ -17,7 +19,13 @@ use super::{
     sandbox::{Ran, Sandbox},
 };
 use crate::{
-    core::{commit::Commit, config::Size, limit::LimitExceeded, record::Work, text, user_error::user_error},
+    core::{
+        commit::Commit,
+        config::{Config, Size},
+        limit::LimitExceeded,
+        record::Work,
+        user_error::user_error,
+    },
     events::Events,
     gateway,
     git::{Store, trees::PATH_LIMIT},
@@ -26,9 +34,12 @@ use crate::{
     sandbox::{self, Backend},
 };
 
-/// As `timeout` has it.
+/// The same status as the `timeout` program gives.
 const LIMIT_STATUS: i32 = 124;
 const INTERRUPTED_STATUS: i32 = 130;
+/// How long a command has to end after a limit, and a reader has to take the last output after Ctrl-C. It is short
+/// because there is nothing to checkpoint, and the order to stop may be stuck behind input that the command leaves unread.
+const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Exec {
     pub command: Vec<String>,
@@ -43,14 +54,15 @@ pub struct Exec {
 
 async fn provisioner(
     project: &Project,
-    backend: &std::sync::Arc<dyn Backend>,
+    store: &Store,
+    backend: &Arc<dyn Backend>,
     commit: Commit,
     events: &Events,
-) -> Result<std::sync::Arc<Provisioner>> {
+) -> Result<Arc<Provisioner>> {
     project.repository.fetch_files(commit).await?;
     let progress = |text| events.notice(text);
     let base = backend.prepare(super::source(project).await?, false, &progress).await?;
-    Provisioner::new(project, &Store::open(&project.repository)?, backend.clone(), base, commit, events).await
+    Provisioner::new(project, store, backend.clone(), base, commit, events).await
 }
 
 /// Returns the command's exit status.
@@ -69,12 +81,15 @@ pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &Cancel
     };
     let backend = sandbox::connect(&project.config, project.owner("exec")).await?;
     let provisioned = async {
-        let provisioner = provisioner(project, &backend, committed, events).await?;
+        let store = Store::open(repository)?;
+        // No ref holds the commit of the current files, and a run in another process may collect the store.
+        let _in_use = store.prevent_collection().await?;
+        let provisioner = provisioner(project, &store, &backend, committed, events).await?;
         let files = async {
             if exec.revision.is_some() {
                 Ok(committed)
             } else {
-                repository.commit_current_files(&provisioner.store.objects_dir()).await
+                repository.commit_current_files(&store.objects_dir()).await
             }
         };
         let (sandbox, head) = tokio::try_join!(provisioner.fresh(None), files)?;
@@ -82,8 +97,7 @@ pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &Cancel
             Ok(name) => repository.branch(&name).await?,
             Err(_detached) => None,
         };
-        let base =
-            provisioner.store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
+        let base = store.with(move |objects| Ok(target.and_then(|tip| objects.merge_base(head, tip)))).await?;
         let work = Work { head, ..Work::at(base.unwrap_or(committed)) };
         match provisioner.provision(sandbox, &Placement::new(&work, "atoll/exec"), stop).await? {
             (sandbox, None) => Ok(sandbox),
@@ -102,11 +116,14 @@ pub async fn exec(project: &Project, exec: &Exec, events: &Events, stop: &Cancel
 /// Runs a command on a bare checkout of HEAD, to see how it would fare as `setup`.
 pub async fn try_out(project: &Project, command: &str, events: &Events) -> Result<Ran> {
     let mut bare = project.clone();
-    (bare.config.setup, bare.config.services) = Default::default();
-    let (head, backend) =
-        (project.repository.head().await?, sandbox::connect(&bare.config, project.owner("exec")).await?);
+    bare.config.setup = None;
+    bare.config.services.clear();
+    let head = project.repository.head().await?;
+    let backend = sandbox::connect(&bare.config, project.owner("exec")).await?;
     let attempt = async {
-        let provisioner = provisioner(&bare, &backend, head, events).await?;
+        let store = Store::open(&project.repository)?;
+        let _in_use = store.prevent_collection().await?;
+        let provisioner = provisioner(&bare, &store, &backend, head, events).await?;
         let mut sandbox = provisioner.fresh(None).await?;
         provisioner.check_out(&mut sandbox, &Placement::new(&Work::at(head), "atoll/exec")).await?;
         sandbox.shell(command, &bare.config, &CancellationToken::new()).await
@@ -117,56 +134,82 @@ pub async fn try_out(project: &Project, command: &str, events: &Events) -> Resul
 }
 
 async fn run(
-    mut sandbox: Sandbox,
+    sandbox: Sandbox,
     project: &Project,
     exec: &Exec,
     events: &Events,
     stop: &CancellationToken,
 ) -> Result<i32> {
-    let (config, stop) = (&project.config, &stop.child_token());
+    // A reader that closes the pipe ends the command, as Ctrl-C does.
+    let stop = stop.child_token();
+    let output = OutputQueue::start(stop.clone());
+    let ended = run_in(sandbox, &project.config, exec, &output, &stop).await;
+    // The container is being removed by now, however long the reader takes.
+    let is_written = unless_interrupted(output.finish(), &stop).await.is_some();
+    let Ended { status, warnings } = ended?;
+    for warning in warnings {
+        events.warn(None, warning);
+    }
+    Ok(if is_written { status } else { INTERRUPTED_STATUS })
+}
+
+/// Waits for a write that may block for good. None if it has not finished soon after `stop` is cancelled.
+pub async fn unless_interrupted<T>(write: impl Future<Output = T>, stop: &CancellationToken) -> Option<T> {
+    let interrupted = async {
+        stop.cancelled().await;
+        tokio::time::sleep(GRACE).await;
+    };
+    tokio::select! {
+        written = write => Some(written),
+        () = interrupted => None,
+    }
+}
+
+struct Ended {
+    status: i32,
+    /// To be shown after the command's output.
+    warnings: Vec<String>,
+}
+
+/// Runs the command, copies its files back, and drops the sandbox.
+async fn run_in(
+    mut sandbox: Sandbox,
+    config: &Config,
+    exec: &Exec,
+    output: &OutputQueue,
+    stop: &CancellationToken,
+) -> Result<Ended> {
     let order = Order::Run { command: exec.command.clone(), folder: exec.folder.clone() };
-    // There is nothing to checkpoint, and the order to stop may be stuck behind input that the command does not read.
-    let watch = Watch { grace: Duration::from_secs(2), ..Watch::new(config, config.limits.verify_timeout, stop) };
+    let watch = Watch { grace: GRACE, ..Watch::new(config, config.limits.verify_timeout, stop) };
     let show = async |report| {
-        let written = match report {
-            Report::Output { stderr: false, bytes } => {
-                write(tokio::io::stdout(), std::io::stdout().is_terminal(), &bytes).await
-            }
-            Report::Output { stderr: true, bytes } => {
-                write(tokio::io::stderr(), std::io::stderr().is_terminal(), &bytes).await
-            }
-            _ => Ok(()),
-        };
-        written.unwrap_or_else(|_| stop.cancel());
+        if let Report::Output { stderr, bytes } = report {
+            output.push(stderr, bytes).await;
+        }
     };
     let (exit, exceeded) = match sandbox.attend(order, tokio::io::stdin(), &watch, &show).await {
         Ok((Report::Exited(exit), exceeded)) => (exit, exceeded),
         Ok((other, _)) => return Err(other.unexpected()),
         Err(error) => (Default::default(), Some(error.downcast::<LimitExceeded>()?)),
     };
+    let mut warnings = Vec::new();
     let refused = sandbox.port.take_refusals();
-    let fault = exceeded.map(|exceeded| exceeded.to_string()).or(limits::describe(exit.limit_hits, config));
-    let warnings =
-        [(!refused.is_empty()).then(|| gateway::advice(&refused)), fault.map(|fault| format!("The command {fault}."))];
-    warnings.into_iter().flatten().for_each(|warning| events.warn(None, warning));
+    if !refused.is_empty() {
+        warnings.push(gateway::advice(&refused));
+    }
+    if let Some(limit) = exceeded.map(|limit| limit.to_string()).or(limits::describe(exit.limit_hits, config)) {
+        warnings.push(format!("The command {limit}."));
+    }
     if !exec.outputs.is_empty() && exceeded.is_none() {
-        copy_back(&mut sandbox, exec, config.sandbox.disk, events).await?;
-    }
-    Ok(exceeded.map_or(
-        exit.status,
-        |exceeded| if exceeded == LimitExceeded::Stopped { INTERRUPTED_STATUS } else { LIMIT_STATUS },
-    ))
-}
-
-/// A pipe gets the bytes as they are. A terminal gets control codes as text.
-async fn write(mut sink: impl AsyncWriteExt + Unpin, is_terminal: bool, bytes: &[u8]) -> std::io::Result<()> {
-    match is_terminal {
-        true => {
-            sink.write_all(text::printable(&String::from_utf8_lossy(bytes).replace("\r\n", "\n")).as_bytes()).await?
+        for missing in copy_back(&mut sandbox, exec, config.sandbox.disk).await? {
+            warnings.push(format!("The command left no plain file at {}.", missing.display()));
         }
-        false => sink.write_all(bytes).await?,
     }
-    sink.flush().await
+    let status = match exceeded {
+        None => exit.status,
+        Some(LimitExceeded::Stopped) => INTERRUPTED_STATUS,
+        Some(_) => LIMIT_STATUS,
+    };
+    Ok(Ended { status, warnings })
 }
 
 /// `path` without `.`, if it stays below where it starts and out of any git directory.
@@ -178,11 +221,13 @@ fn plain(path: &Path) -> Option<PathBuf> {
     parts.collect::<Option<PathBuf>>().filter(|path| !path.as_os_str().is_empty())
 }
 
-/// Only plain files under the named paths come back, and none of them is executable.
-async fn copy_back(sandbox: &mut Sandbox, exec: &Exec, limit: Size, events: &Events) -> Result<()> {
-    let named: Vec<_> = exec.outputs.iter().filter_map(|path| plain(path)).collect();
+/// Only plain files under the named paths come back, and none of them is executable. Returns the named paths
+/// under which there was none.
+async fn copy_back(sandbox: &mut Sandbox, exec: &Exec, limit: Size) -> Result<Vec<PathBuf>> {
+    let mut named: Vec<_> = exec.outputs.iter().filter_map(|path| plain(path)).collect();
     let inside = named.iter().map(|path| Path::new(&exec.folder).join(path).to_string_lossy().replace('\\', "/"));
-    let (mut archive, mut copied) = (sandbox.collect(inside.collect(), limit.0).await?, Vec::new());
+    let mut archive = sandbox.collect(inside.collect(), limit.0).await?;
+    let mut copied = Vec::new();
     for entry in archive.entries()? {
         let mut entry = entry?;
         let path = entry.path()?.strip_prefix(&exec.folder).ok().and_then(plain);
@@ -198,15 +243,15 @@ async fn copy_back(sandbox: &mut Sandbox, exec: &Exec, limit: Size, events: &Eve
         ensure!(link.is_none(), "cannot copy {} back through a symbolic link", path.display());
         let place = exec.output_dir.join(&path);
         std::fs::create_dir_all(place.parent().context("an output has no folder")?)?;
-        _ = std::fs::remove_file(&place);
+        if place.exists() {
+            std::fs::remove_file(&place).with_context(|| format!("cannot replace {}", place.display()))?;
+        }
         std::io::copy(
             &mut entry,
             &mut std::fs::File::create_new(&place).with_context(|| format!("cannot write {}", place.display()))?,
         )?;
         copied.push(path);
     }
-    for missing in named.iter().filter(|named| !copied.iter().any(|path| path.starts_with(named))) {
-        events.warn(None, format!("The command left no plain file at {}.", missing.display()));
-    }
-    Ok(())
+    named.retain(|named| !copied.iter().any(|path| path.starts_with(named)));
+    Ok(named)
 }

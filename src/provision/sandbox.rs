@@ -122,8 +122,10 @@ impl Sandbox {
         watch: &Watch<'_>,
         listen: impl FnMut(Report) -> F,
     ) -> Result<(Report, Option<LimitExceeded>)> {
-        let (Link { sender, receiver, .. }, halt) = (&mut self.link, CancellationToken::new());
-        let speak = async {
+        let Link { sender, receiver, .. } = &mut self.link;
+        let halt = CancellationToken::new();
+        // This ends only if the link or the input fails.
+        let send_orders = async {
             sender.send(order).await?;
             halt.run_until_cancelled(sender.send_data(input)).await.transpose()?;
             halt.cancelled().await;
@@ -132,12 +134,14 @@ impl Sandbox {
         };
         let ended = tokio::select! {
             ended = watch.attend(receiver, &*self.container, &halt, listen) => ended,
-            broken = speak => broken,
+            failed = send_orders => failed,
         };
         match ended {
-            Err(error) if error.is::<link::Closed>() => {
-                Err(self.container.limit_exceeded().await.map_or(error, Into::into))
-            }
+            // The link also closes when Kubernetes ends a pod for its use of memory or disk.
+            Err(error) if error.is::<link::Closed>() => match self.container.limit_exceeded().await {
+                Some(limit) => Err(limit.into()),
+                None => Err(error),
+            },
             ended => ended,
         }
     }

@@ -14,17 +14,19 @@ mod worktree;
 use std::{fs, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use tokio::{
     io::{AsyncRead, AsyncSeekExt, AsyncWriteExt},
     net::TcpListener,
     sync::{Semaphore, mpsc},
+    time::{Instant, timeout},
 };
 use tokio_util::io::ReaderStream;
 
 use self::{
     setup_artifacts::PreparedFile,
     setup_inputs::SetupWatch,
+    usage::{DeletedFiles, UsageMeter},
     worktree::{EXCLUDES, Worktree},
 };
 use crate::{
@@ -32,6 +34,9 @@ use crate::{
     core::progress,
     link::{self, CheckpointOrder, Dialer, Exit, Iterated, Iteration, Link, Order, Report, WORKTREE},
 };
+
+/// The most that is read from a command's pipes after it has exited. It is more than two full pipes hold.
+const LAST_OUTPUT_LIMIT: usize = 4 << 20;
 
 struct Worker {
     link: Link<Report, Order>,
@@ -75,11 +80,40 @@ async fn forward(port: TcpListener, dialer: Dialer) -> Result<()> {
         let Ok((mut inside, _)) = port.accept().await else { continue };
         let mut outside = dialer.open().await?;
         tokio::spawn(async move {
-            _ = inside.set_nodelay(true);
-            _ = tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, 64 << 10, 64 << 10).await;
+            let relay = async {
+                inside.set_nodelay(true)?;
+                tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, 64 << 10, 64 << 10).await
+            };
+            if let Err(error) = relay.await {
+                tracing::debug!("a forwarded connection broke: {error}");
+            }
             drop(place);
         });
     }
+}
+
+/// What comes through one of a command's pipes.
+fn output_of(pipe: impl AsyncRead + Unpin, stderr: bool) -> impl Stream<Item = Report> + Unpin {
+    let chunks = ReaderStream::with_capacity(pipe, 64 << 10);
+    chunks.map(move |bytes| Report::Output { stderr, bytes: bytes.unwrap_or_default() })
+}
+
+/// What is left in the pipes of a command that has exited. A server that it started may keep them open, so this ends
+/// at the first pause, or after five seconds. Nothing is sent meanwhile, so a slow reader cannot use that time up.
+async fn last_output(output: &mut (impl Stream<Item = Report> + Unpin)) -> Vec<Report> {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    let mut reports = Vec::new();
+    let mut size = 0;
+    while size < LAST_OUTPUT_LIMIT
+        && Instant::now() < deadline
+        && let Ok(Some(report)) = timeout(Duration::from_millis(100), output.next()).await
+    {
+        if let Report::Output { bytes, .. } = &report {
+            size += bytes.len();
+        }
+        reports.push(report);
+    }
+    reports
 }
 
 impl Worker {
@@ -113,6 +147,7 @@ impl Worker {
             Order::Iterate(iteration) => report = Report::Iterated(self.iterate(iteration).await?),
             Order::Checkpoint(order) => return self.checkpoint(&order).await,
             Order::Collect { paths } => return self.collect(&paths).await,
+            Order::Measure { folders } => report = Report::Measured { bytes: usage::size_of_folders(&folders) },
             // These were meant for something that has ended since.
             Order::Stop | Order::Data(_) => return Ok(()),
         }
@@ -124,7 +159,9 @@ impl Worker {
         self.excludes = fs::read(self.worktree.git_path(EXCLUDES)).unwrap_or_default();
         let agent = self.agent.as_mut().context("no agent was started")?;
         let log = || std::fs::read(format!("{WORKTREE}/{}", iteration.progress_file)).unwrap_or_default();
-        let (log_before, meter) = (log(), usage::UsageMeter::new());
+        let log_before = log();
+        let meter = UsageMeter::new();
+        let mut deleted_files = DeletedFiles::new();
         let (sink, mut heard) = mpsc::channel(16);
         let said = {
             let mut turn = agent.turn(&iteration, OutputSink::new(sink));
@@ -132,6 +169,7 @@ impl Worker {
                 tokio::select! {
                     said = &mut turn => break said.map_err(|error| format!("{error:#}")),
                     Some(report) = heard.recv() => self.link.sender.send(report).await?,
+                    report = deleted_files.changed() => self.link.sender.send(report).await?,
                     order = self.link.receiver.next() => if matches!(order?, Order::Stop) {
                         break Err("was stopped".into());
                     }
@@ -165,26 +203,26 @@ impl Worker {
     }
 
     async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {
-        let (meter, launcher) = (usage::UsageMeter::new(), self.launcher.apart());
-        // The shell finds the program, and words its absence as people expect.
+        let meter = UsageMeter::new();
+        let mut deleted_files = DeletedFiles::new();
+        let launcher = self.launcher.apart();
+        // The shell finds the program, and gives the usual message if there is none.
         let mut shell = launcher.command("sh");
         shell.args(["-c", "exec \"$@\"", "sh"]).args(command).current_dir(format!("{WORKTREE}/{folder}"));
         let mut child = launcher.spawn(shell.stdin(Stdio::piped()))?;
         let mut stdin = child.stdin.take();
-        let pipe = |stderr, from: Option<Box<dyn AsyncRead + Unpin + Send>>| {
-            let chunks = futures::stream::iter(from).flat_map(|from| ReaderStream::with_capacity(from, 64 << 10));
-            chunks.map(move |bytes| Report::Output { stderr, bytes: bytes.unwrap_or_default() })
-        };
-        let mut output = futures::stream::select(
-            pipe(false, child.stdout.take().map(|out| Box::new(out) as _)),
-            pipe(true, child.stderr.take().map(|err| Box::new(err) as _)),
-        );
+        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("the command has no output")?;
+        let mut output = futures::stream::select(output_of(stdout, false), output_of(stderr, true));
         let Link { sender, receiver, .. } = &mut self.link;
         let feed = async {
             loop {
                 match (receiver.next().await?, &mut stdin) {
                     (Order::Stop, _) => launcher.kill_all(),
-                    (Order::Data(bytes), Some(pipe)) if !bytes.is_empty() => _ = pipe.write_all(&bytes).await,
+                    (Order::Data(bytes), Some(pipe)) if !bytes.is_empty() => {
+                        if let Err(error) = pipe.write_all(&bytes).await {
+                            tracing::debug!("the command has closed its input: {error}");
+                        }
+                    }
                     _ => stdin = None,
                 }
             }
@@ -194,18 +232,16 @@ impl Worker {
                 tokio::select! {
                     status = child.wait() => break status?,
                     Some(report) = output.next() => sender.send(report).await?,
+                    report = deleted_files.changed() => sender.send(report).await?,
                 }
             };
-            // A server that the command left running keeps the pipes open, so take only what is there.
-            let deadline = tokio::time::Instant::now() + Duration::from_secs(5);
-            while let Ok(Some(report)) = tokio::time::timeout(Duration::from_millis(100), output.next()).await
-                && tokio::time::Instant::now() < deadline
-            {
+            for report in last_output(&mut output).await {
                 sender.send(report).await?;
             }
             anyhow::Ok(status)
         };
         let status = tokio::select! { status = finish => status?, ended = feed => return ended };
+        // A server that the command left running would block, or die, if nobody read its output.
         tokio::spawn(output.for_each(|_| async {}));
         Ok(Exit {
             status: agent::process::code(status),

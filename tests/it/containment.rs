@@ -162,19 +162,22 @@ fn each_limit_ends_in_its_own_message_while_other_work_goes_on() {
         4) setsid sleep 1000 & sleep 1000 ;;
         5) while :; do echo busy; sleep 1; done ;;
         6) head -c 80000000 /dev/zero >/tmp/big; while :; do echo busy; sleep 1; done ;;
+        7) python3 -c 'import tempfile, time; f = tempfile.TemporaryFile(); f.write(bytes(80_000_000)); time.sleep(600)' &
+           while :; do echo busy; sleep 1; done ;;
         *) {SIMPLE} ;;
         esac"#
     );
-    let repo = Repo::new(7, &agent);
-    repo.set("workers = 7\nsandbox = { memory = '256m', processes = 64, disk = '50m' }");
+    let repo = Repo::new(8, &agent);
+    repo.set("workers = 8\nsandbox = { memory = '256m', processes = 64, disk = '50m' }");
     repo.set("limits = { issue_iterations = 1, output = '1m', silence = '20s', iteration_timeout = '35s' }");
-    repo.atoll(&[]).expect(3).says("#7 landed");
+    repo.atoll(&[]).expect(3).says("#8 landed");
     let endings = [
         "ran out of memory (the limit is 256.0 MiB)",
         "started too many processes (the limit is 64)",
         "wrote more than 1.0 MiB of output",
         "was silent for 20s",
         "ran out of time after 35s",
+        "used more than 50.0 MiB of disk",
         "used more than 50.0 MiB of disk",
     ];
     for (ending, issue) in endings.into_iter().zip(1..) {

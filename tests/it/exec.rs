@@ -2,8 +2,8 @@
 
 use std::{
     fs::File,
-    io::{Read, Write},
-    process::Stdio,
+    io::{BufReader, PipeReader, Read, Write},
+    process::{Child, Stdio},
 };
 
 use nix::{
@@ -13,6 +13,7 @@ use nix::{
 
 use crate::support::{
     gate::Gate,
+    gitea::eventually,
     repo::{Ended, IMAGE, Repo},
 };
 
@@ -152,6 +153,72 @@ fn ctrl_c_ends_a_command_that_leaves_its_input_unread() {
     exec.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     kill(Pid::from_raw(exec.id() as i32), SIGINT).unwrap();
     assert_eq!((exec.wait().unwrap().code(), repo.containers().len()), (Some(130), 0));
+}
+
+/// Starts a command with its stdout and stderr on one pipe, and reads only the first byte of its output.
+fn start_unread(repo: &Repo, script: &str) -> (Child, PipeReader) {
+    sh(repo, "true").expect(0);
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let mut exec = repo.atoll_command(&["exec", "--", "sh", "-c", script]);
+    let exec = exec.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    reader.read_exact(&mut [0]).unwrap();
+    (exec, reader)
+}
+
+async fn container_is_removed(repo: &Repo) {
+    eventually("the container to be removed", async || repo.containers().is_empty().then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_limit_removes_the_container_while_nobody_reads() {
+    let repo = project("limits = { verify_timeout = '3s', output = '100g' }");
+    let (mut exec, reader) = start_unread(&repo, "yes");
+    container_is_removed(&repo).await;
+    let output = std::io::read_to_string(reader).unwrap();
+    assert!(output.ends_with("The command ran out of time after 3s.\n"));
+    assert!(output.len() < 16 << 20, "{} bytes were held in memory", output.len());
+    assert_eq!(exec.wait().unwrap().code(), Some(124));
+}
+
+#[tokio::test]
+async fn a_reader_gets_every_byte_even_after_the_container_has_gone() {
+    let repo = project("");
+    let (mut exec, reader) = start_unread(&repo, "echo; seq 300000; exit 7");
+    container_is_removed(&repo).await;
+    assert!(std::io::read_to_string(reader).unwrap().lines().eq((1..=300_000).map(|n| n.to_string())));
+    assert_eq!(exec.wait().unwrap().code(), Some(7));
+}
+
+#[test]
+fn a_reader_gets_every_byte_of_more_than_can_wait_in_memory() {
+    let repo = project("");
+    let (mut exec, mut reader) = start_unread(&repo, "echo; head -c 30000000 /dev/zero");
+    let bytes_one_at_a_time = BufReader::with_capacity(64, &mut reader).bytes();
+    assert_eq!(bytes_one_at_a_time.count(), 30_000_000);
+    assert_eq!(exec.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn ctrl_c_ends_a_command_whose_output_nobody_reads() {
+    let repo = project("limits.output = '100g'");
+    let (mut exec, _reader) = start_unread(&repo, "yes");
+    kill(Pid::from_raw(exec.id() as i32), SIGINT).unwrap();
+    assert_eq!((exec.wait().unwrap().code(), repo.containers().len()), (Some(130), 0));
+}
+
+#[test]
+fn the_disk_limit_adds_up_files_volumes_and_deleted_files_that_are_open() {
+    let repo = project("");
+    repo.write("atoll.toml", "sandbox = { dockerfile = 'Dockerfile', disk = '50m' }\nlimits.verify_timeout = '3m'");
+    repo.write("Dockerfile", format!("FROM {IMAGE}\nRUN mkdir -m 777 /cache\nVOLUME /cache"));
+    // Only all four together exceed the limit.
+    let script = r#"fill() { head -c 15000000 /dev/zero; }
+        fill >/tmp/plain
+        mkdir /cache/hidden; fill >/cache/hidden/file; chmod 0 /cache/hidden
+        exec 3>/tmp/deleted 4>/cache/deleted; rm /tmp/deleted /cache/deleted; fill >&3; fill >&4
+        sleep 600"#;
+    sh(&repo, script).expect(124).says("used more than 50.0 MiB of disk");
+    assert_eq!(repo.containers(), [""; 0]);
 }
 
 #[test]

@@ -48,7 +48,8 @@ fn login(image: &str) -> Option<(String, DockerCredentials)> {
     match docker_credential::get_credential(&server).ok()? {
         DockerCredential::IdentityToken(token) => login.identitytoken = Some(token),
         DockerCredential::UsernamePassword(name, password) => {
-            (login.username, login.password) = (Some(name), Some(password))
+            login.username = Some(name);
+            login.password = Some(password);
         }
     }
     Some((server, login))
@@ -127,13 +128,15 @@ impl Daemon {
     /// The image with Atoll's bundle and a sandbox's user. It is made once, and shared between repositories.
     pub(super) async fn equip(&self, name: &str, with_agent: bool, progress: Progress<'_>) -> Result<Image> {
         let image = self.find_or_pull(name, progress).await?;
-        let (id, arch) = (image.id.unwrap_or_default(), rust_arch(&image.architecture.unwrap_or_default()));
+        let id = image.id.unwrap_or_default();
+        let arch = rust_arch(&image.architecture.unwrap_or_default());
         let agent = Some(&self.config.agent).filter(|agent| with_agent && agent.kind != AgentKind::Command);
         let runtime = match agent {
             Some(agent) => runtime::obtain(agent, &arch, progress, |args, into| self.pip(args, into, progress)).await?,
             None => None,
         };
-        let (bundle, program) = (WorkerBundle::gather(&arch, runtime.as_ref())?, agent.map(runtime::program));
+        let bundle = WorkerBundle::gather(&arch, runtime.as_ref())?;
+        let program = agent.map(runtime::program);
         let key = digest::fingerprint([&id, &bundle.fingerprint()?, &program.clone().unwrap_or_default()]);
         let tag = format!("atoll-base:{key}");
         let _turn = runtime::take_turn(&format!("base-{}", &key[..1])).await?;
@@ -164,7 +167,9 @@ impl Daemon {
             }
         };
         let labels = [(BASE, name), (REPO, ""), (OWNER, "")].map(|(label, value)| (label.to_owned(), value.to_owned()));
-        _ = self.remove_old_bases().await;
+        if let Err(error) = self.remove_old_bases().await {
+            tracing::warn!("cannot remove old base images: {error:#}");
+        }
         installer
             .commit(Some(&tag), ContainerConfig { user: Some(user), labels: Some(labels.into()), ..Default::default() })
             .await
@@ -216,7 +221,7 @@ impl Daemon {
         Ok(self.remove_images(&old.collect::<Vec<_>>()).await)
     }
 
-    /// Other repositories share these, so only one that a newer one has long replaced goes.
+    /// Other repositories share base images, so one is removed only if it is two weeks old and has a newer version.
     pub(super) async fn remove_old_bases(&self) -> Result<usize> {
         let long_ago = jiff::Timestamp::now().as_second() - 14 * 24 * 3600;
         let mut seen = std::collections::HashSet::new();
@@ -226,11 +231,14 @@ impl Daemon {
         Ok(self.remove_images(&bases.into_iter().flat_map(|image| image.repo_tags).collect::<Vec<_>>()).await)
     }
 
-    /// One that a container still uses stays.
+    /// Returns how many were removed. An image that a container still uses stays.
     pub(super) async fn remove_images(&self, names: &[String]) -> usize {
         let mut removed = 0;
         for name in names {
-            removed += usize::from(self.docker.remove_image(name, None::<RemoveImageOptions>, None).await.is_ok());
+            match self.docker.remove_image(name, None::<RemoveImageOptions>, None).await {
+                Ok(_) => removed += 1,
+                Err(error) => tracing::debug!("cannot remove the image {name}: {error}"),
+            }
         }
         removed
     }

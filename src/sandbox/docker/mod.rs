@@ -2,12 +2,9 @@
 
 mod images;
 mod services;
+mod volumes;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
@@ -21,6 +18,7 @@ use bollard::{
     },
 };
 use futures::StreamExt;
+use parking_lot::Mutex;
 use tokio_util::{io::StreamReader, task::TaskTracker};
 
 use super::{Backend, Container, Image, Owner, Progress, Source};
@@ -43,7 +41,7 @@ pub struct Daemon {
     owner: Owner,
     machine: Machine,
     arch: String,
-    /// Without control groups, the daemon takes limits and drops them.
+    /// Without control groups, the daemon accepts limits but does not enforce them.
     has_limits: bool,
     removals: TaskTracker,
 }
@@ -102,7 +100,7 @@ impl Daemon {
     /// What every container of Atoll's has in common.
     fn hardened(&self, image: &str, capabilities: &[&str]) -> (ContainerCreateBody, HostConfig) {
         let sandbox = &self.config.sandbox;
-        // Unasked, no quota is sent: a rootless daemon may refuse any.
+        // A quota is sent only if the user set one, because a rootless daemon may refuse any quota.
         let cpus = sandbox.cpus.map(|cpus| cpus.min(self.machine.cpus as f64));
         let host = HostConfig {
             network_mode: Some("none".into()),
@@ -160,6 +158,9 @@ impl Daemon {
         for _ in 0..600 {
             match self.docker.remove_container(id, Some(options.clone())).await {
                 Err(error) if has_status(&error, 409) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(error) if !has_status(&error, 404) => {
+                    return tracing::warn!("cannot remove container {id}: {error}");
+                }
                 _ => return,
             }
         }
@@ -175,7 +176,7 @@ impl Running {
         let stderr = self.stderr.clone();
         let stdout = attached.output.map(move |frame| match frame.map_err(std::io::Error::other)? {
             LogOutput::StdErr { message } => {
-                let mut kept = stderr.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut kept = stderr.lock();
                 *kept = text::tail(&format!("{kept}{}", String::from_utf8_lossy(&message)), 2000).into_owned();
                 std::io::Result::Ok(bytes::Bytes::new())
             }
@@ -203,7 +204,8 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let (daemon, id) = (self.daemon.clone(), std::mem::take(&mut self.id));
+        let daemon = self.daemon.clone();
+        let id = std::mem::take(&mut self.id);
         self.daemon.removals.spawn(async move { daemon.remove(&id).await });
     }
 }
@@ -214,7 +216,7 @@ impl Backend for Daemon {
         self.machine
     }
 
-    /// A commit leaves volumes out, and so it does the files that a runtime such as gVisor keeps to itself.
+    /// `docker commit` leaves out volumes, and the files that a runtime such as gVisor stores in a layer of its own.
     async fn can_snapshot(&self, image: &Image) -> Result<bool> {
         let config = self.docker.inspect_image(&image.0, None::<InspectImageOptions>).await?.config;
         Ok(self.config.sandbox.runtime.is_none()
@@ -266,14 +268,13 @@ impl Backend for Daemon {
             .await?;
         let ids: Vec<_> = left.into_iter().filter_map(|container| container.id).collect();
         futures::future::join_all(ids.iter().map(|id| self.remove(id))).await;
-        Ok(ids.len()
-            + if everything {
-                self.remove_snapshots(0).await?
-                    + self.remove_old_bases().await?
-                    + self.remove_images(&[self.built_name()]).await
-            } else {
-                0
-            })
+        let mut removed = ids.len();
+        if everything {
+            removed += self.remove_snapshots(0).await?;
+            removed += self.remove_old_bases().await?;
+            removed += self.remove_images(&[self.built_name()]).await;
+        }
+        Ok(removed)
     }
 
     async fn finish(&self) {
@@ -287,7 +288,11 @@ impl Container for Running {
     async fn disk_used(&self) -> Result<u64> {
         let facts =
             self.daemon.docker.inspect_container(&self.id, Some(InspectContainerOptions { size: true })).await?;
-        Ok(facts.size_rw.unwrap_or(0).max(0) as u64)
+        let in_volumes = self.daemon.size_of_volumes(&facts).await.unwrap_or_else(|error| {
+            tracing::warn!("cannot measure the volumes of container {}: {error:#}", self.id);
+            0
+        });
+        Ok(in_volumes.saturating_add(facts.size_rw.unwrap_or(0).max(0) as u64))
     }
 
     async fn snapshot(&self, key: &str, note: &str) -> Result<Image> {
@@ -295,12 +300,12 @@ impl Container for Running {
         let name = format!("atoll-snapshot:{}", crate::core::digest::fingerprint([&self.id]));
         let image =
             self.commit(Some(&name), ContainerConfig { labels: Some(labels.into()), ..Default::default() }).await?;
-        // The one before may still be about to start a container.
+        // The previous snapshot is kept too, since a container may be about to start from it.
         self.daemon.remove_snapshots(2).await?;
         Ok(image)
     }
 
     fn last_words(&self) -> String {
-        self.stderr.lock().unwrap_or_else(PoisonError::into_inner).trim().to_owned()
+        self.stderr.lock().trim().to_owned()
     }
 }

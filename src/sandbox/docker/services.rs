@@ -33,7 +33,7 @@ impl Daemon {
         };
         let running = self.create(body).await.with_context(|| format!("[services.{name}]"))?;
         let mut output = running.launch().await.with_context(|| format!("the service {name} does not start"))?;
-        // Reading is what keeps its last words, and what tells that it has ended.
+        // Its output is read in order to keep the end of its stderr, and to notice when it exits.
         let mut ended = tokio::spawn(async move { tokio::io::copy(&mut output, &mut tokio::io::sink()).await });
         let Some(probe) = &service.ready else { return Ok(running) };
         let ready = async {
