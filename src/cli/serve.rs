@@ -1,7 +1,6 @@
 //! `atoll serve`: the dashboard, and a coordinator that is started again whenever it fails.
 
 use std::{
-    io::Write,
     net::SocketAddr,
     path::PathBuf,
     time::{Duration, Instant},
@@ -35,7 +34,8 @@ use crate::{
     ui::web::{Site, Token, Trouble, webhook},
 };
 
-/// The pause after a failure doubles from the first to the longest. A run that outlasts that starts it afresh.
+/// The pause after a failure doubles from the first to the longest. After a run that lasted longer than the longest
+/// pause, it starts from the first again.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_mins(5);
 pub const DEMO_FOLDER: &str = "atoll-demo";
@@ -62,7 +62,8 @@ pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
 
     let mut readers = run::readers(&state_dir);
-    let (events, is_demo) = (readers.events.clone(), matches!(source, Source::Demo(_)));
+    let events = readers.events.clone();
+    let is_demo = matches!(source, Source::Demo(_));
     let site = Site::new(token.clone(), address.clone(), is_demo, events.clone());
     readers.add({
         let site = site.clone();
@@ -76,12 +77,12 @@ pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     }
     let stop = terminal::interruptions(&events)?;
     tokio::spawn(webhook::announce(site.clone(), events.subscribe()));
-    tokio::spawn(axum::serve(listener, site.clone().router()).into_future());
+    tokio::spawn(site.clone().serve(listener));
 
     events.notice(format!("The dashboard is at {address}"));
     match given {
-        // Not an event, since events are shown and sent on.
-        None => _ = writeln!(std::io::stderr(), "To sign in, open {address}/#token={}", token.0.expose_secret()),
+        // This is not an event, because events reach other places, where the token must not.
+        None => terminal::remark(&format!("To sign in, open {address}/#token={}", token.0.expose_secret())),
         Some(token) if token.len() < 16 => events.warn(None, "ATOLL_TOKEN is short enough to guess. Use a longer one."),
         Some(_) => {}
     }
@@ -118,19 +119,20 @@ async fn keep_running(source: &Source, args: &Serve, site: &Site, events: &Event
         if began.elapsed() > LONGEST_PAUSE {
             pause = FIRST_PAUSE;
         }
-        let (cause, since) = (format!("{error:#}"), jiff::Timestamp::now());
+        let cause = format!("{error:#}");
+        let since = jiff::Timestamp::now();
         site.report(Trouble { cause: cause.clone(), since, retry_at: since + pause });
         events.warn(None, format!("{cause}\nTrying again in {}.", humantime::format_duration(pause)));
         tokio::select! {
             () = stop.cancelled() => return,
-            () = site.impatience.notified() => {}
+            () = site.retry_now.notified() => {}
             () = tokio::time::sleep(pause) => pause = (pause * 2).min(LONGEST_PAUSE),
         }
     }
 }
 
 impl Source {
-    /// Makes sure of a repository to keep the state in, and refuses what waiting would not fix.
+    /// Finds or makes the repository that holds the state. It fails at once on a mistake that no retry would fix.
     async fn prepare(&self, args: &Serve, trust: Trust) -> Result<Repository> {
         let here = std::env::current_dir()?;
         match self {

@@ -8,7 +8,7 @@ use std::{
 
 use crate::core::{event::Event, issue::Number};
 
-/// Beyond this, the transcripts that were written to longest ago go.
+/// When all transcripts together are larger than this, those that were written to longest ago are deleted.
 const TOTAL_LIMIT: u64 = 1 << 30;
 
 #[derive(Clone)]
@@ -27,7 +27,10 @@ impl Transcripts {
     pub fn record(&self, events: impl Iterator<Item = impl AsRef<Event>>) {
         let mut written = TOTAL_LIMIT;
         for event in events {
-            written += self.append(event.as_ref()).unwrap_or(0);
+            match self.append(event.as_ref()) {
+                Ok(bytes) => written += bytes,
+                Err(error) => tracing::debug!("cannot write to a transcript: {error}"),
+            }
             if written >= TOTAL_LIMIT / 20 {
                 self.trim();
                 written = 0;
@@ -54,17 +57,21 @@ impl Transcripts {
     pub fn read(&self, issue: Number, mut offset: u64, limit: u64) -> io::Result<(Vec<Event>, u64)> {
         let Ok(mut file) = File::open(self.path(issue)).map(BufReader::new) else { return Ok((Vec::new(), 0)) };
         file.seek(SeekFrom::Start(offset))?;
-        let (mut events, mut line, end) = (Vec::new(), Vec::new(), offset.saturating_add(limit));
+        let end = offset.saturating_add(limit);
+        let mut events = Vec::new();
+        let mut line = Vec::new();
         while offset < end && file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             offset += line.len() as u64;
-            events.extend(serde_json::from_slice::<Event>(&line));
+            if let Ok(event) = serde_json::from_slice(&line) {
+                events.push(event);
+            }
             line.clear();
         }
         Ok((events, offset))
     }
 
     pub fn remove(&self, issue: Number) {
-        _ = fs::remove_file(self.path(issue));
+        delete(&self.path(issue));
     }
 
     fn trim(&self) {
@@ -75,8 +82,14 @@ impl Transcripts {
         for (file, path) in files {
             total += file.len();
             if total > TOTAL_LIMIT {
-                _ = fs::remove_file(path);
+                delete(&path);
             }
         }
+    }
+}
+
+fn delete(transcript: &Path) {
+    if let Err(error) = fs::remove_file(transcript) {
+        tracing::warn!("cannot delete {}: {error}", transcript.display());
     }
 }

@@ -1,16 +1,19 @@
 //! `atoll serve`: who may use it, what its API does, and what it outlives.
 
-use std::{os::unix::fs::PermissionsExt, time::Duration};
+use std::{io::Read, net::TcpStream, os::unix::fs::PermissionsExt, time::Duration};
 
 use axum::{Json, Router, routing::post};
-use nix::sys::signal::Signal;
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::Signal,
+};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::support::{
     gate::Gate,
-    repo::{IMAGE, Repo, SIMPLE},
-    server::serve,
+    repo::{IMAGE, Repo, Running, SIMPLE},
+    server::{Api, TOKEN, serve},
 };
 
 const PATIENCE: Duration = Duration::from_mins(2);
@@ -91,7 +94,7 @@ async fn people_steer_it_through_the_api_and_hear_from_it() {
     let mut stream = api.request("GET /api/events").timeout(PATIENCE).bearer_auth(&api.token).send().await.unwrap();
     api.post("/api/controls", json!({ "paused": false })).await;
     let _slow = gate.wait_for("slow");
-    while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains(r#""event":"started""#) {}
+    read_until(&mut stream, r#""event":"started""#).await;
     assert_eq!(api.post("/api/issues/1/stop", json!({})).await, 202);
     let parked = next(&mut heard).await;
     assert_eq!(parked["text"], format!("#1 is parked: someone stopped it\n{}/#issue=1", api.url));
@@ -115,7 +118,7 @@ async fn people_steer_it_through_the_api_and_hear_from_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn it_says_why_it_cannot_work_and_goes_on_once_that_is_mended() {
+async fn it_says_why_it_cannot_work_and_goes_on_once_that_is_fixed() {
     let mut repo = Repo::new(1, SIMPLE);
     let mut heard = webhook(&mut repo).await;
     // Docker is down until its socket appears here.
@@ -130,7 +133,57 @@ async fn it_says_why_it_cannot_work_and_goes_on_once_that_is_mended() {
     repo.set(&format!("sandbox.image = '{IMAGE}'"));
     std::os::unix::fs::symlink(real.strip_prefix("unix://").unwrap(), socket).unwrap();
     server.until(json!({ "event": "landed" }));
-    assert!(api.text("/metrics").await.unwrap().contains("\natoll_up 1\n"));
+    assert!(api.text("/metrics").await.unwrap().contains("\n# TYPE atoll_up gauge\natoll_up 1\n"));
+}
+
+/// Reads an event stream until these words come.
+async fn read_until(stream: &mut reqwest::Response, words: &str) {
+    let mut text = String::new();
+    while !text.contains(words) {
+        text += &String::from_utf8_lossy(&stream.chunk().await.unwrap().expect("the stream ended"));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn silent_connections_stop_neither_the_work_nor_other_clients() {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files.min(8192), most_files).unwrap();
+    let repo = Repo::new(0, SIMPLE);
+    let mut limited = repo.command("sh");
+    limited.args(["-c", r#"ulimit -n 1024; exec "$0" "$@""#, env!("CARGO_BIN_EXE_atoll")]);
+    limited.args(["serve", "--listen", ANY_PORT]).env("ATOLL_TOKEN", TOKEN);
+    let mut server = Running::start(limited);
+    let notice = server.until(json!({ "event": "notice" }));
+    let address = notice["text"].as_str().unwrap().strip_prefix("The dashboard is at http://").unwrap();
+    let api = Api { url: format!("http://{address}"), token: TOKEN.into() };
+    server.until(json!({ "event": "run_started" }));
+    let mut page = api.request("GET /api/live").timeout(PATIENCE).bearer_auth(TOKEN).send().await.unwrap();
+
+    let mut silent: Vec<_> = (0..1100).map(|_| TcpStream::connect(address).unwrap()).collect();
+    assert_eq!(api.text("/healthz").await.unwrap(), "ok\n");
+    repo.issues(json!([{ "number": 1, "title": "First" }]));
+    server.until(json!({ "event": "landed" }));
+    assert!(!server.seen.iter().any(|event| event["event"] == "warning"), "{:?}", server.seen);
+
+    // The newest was not replaced by another, so it ends by the timeout. The page is older, and outlasts it.
+    let mut newest = silent.pop().unwrap();
+    newest.set_read_timeout(Some(PATIENCE)).unwrap();
+    newest.read_to_end(&mut Vec::new()).unwrap();
+    repo.issues(json!([{ "number": 2, "title": "Second" }]));
+    read_until(&mut page, r#""title":"Second""#).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_status_follows_a_branch_even_if_no_file_changes() {
+    let mut repo = Repo::new(1, SIMPLE);
+    repo.env.push(("DOCKER_HOST".into(), format!("unix://{}/none.sock", repo.home.path().display())));
+    repo.sh("touch -t 202001010000 issues.json");
+    let (_server, api) = serve(&repo, ANY_PORT);
+    api.until("/counts", json!({ "ready": 1 })).await;
+    repo.sh("find .git/atoll -name 'state.db*' -exec touch -t 202001010000 {} +");
+    api.until("/counts", json!({ "ready": 1 })).await;
+    repo.sh("git commit -q --allow-empty -m 'By hand' -m 'Atoll-Issue: #1 Issue 1'");
+    assert_eq!(api.get("/api/status").await["counts"], json!({ "landed": 1 }));
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
-use super::{Site, api::Refusal};
+use super::{Site, api::Refusal, connections::SignedIn};
 use crate::core::digest::fingerprint;
 
 /// With Trusted Types required and no policy allowed, the browser itself refuses to parse a string as HTML.
@@ -71,6 +71,9 @@ pub async fn admit(State(site): State<Arc<Site>>, request: Request, next: Next) 
     let authorization = text(request.headers(), "authorization").and_then(|given| given.split_once(' '));
     let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     if bearer.is_some_and(|(_, given)| site.token.is(given) || same(given, &site.token.browser_credential())) {
+        if let Some(signed_in) = request.extensions().get::<SignedIn>() {
+            signed_in.set();
+        }
         next.run(request).await
     } else {
         let refusal = Refusal(StatusCode::UNAUTHORIZED, "sign in, or send `Authorization: Bearer TOKEN`".into());
@@ -78,7 +81,7 @@ pub async fn admit(State(site): State<Arc<Site>>, request: Request, next: Next) 
     }
 }
 
-/// To a browser, another port of this host is the same site, so only the same origin will do.
+/// A browser counts another port of this host as the same site, so the test is for the same origin.
 fn is_from_elsewhere(headers: &HeaderMap) -> bool {
     match (text(headers, "sec-fetch-site"), text(headers, "origin")) {
         (Some(site), _) => site != "same-origin",
@@ -99,7 +102,7 @@ pub async fn shield(request: Request, next: Next) -> Response {
         ("cross-origin-resource-policy", "same-origin"),
         ("referrer-policy", "same-origin"),
         ("cache-control", "no-store"),
-        // Or nginx would hold the live streams back.
+        // Without this, nginx would buffer the event streams.
         ("x-accel-buffering", "no"),
     ] {
         response.headers_mut().insert(name, HeaderValue::from_static(value));

@@ -5,7 +5,7 @@ use std::{convert::Infallible, ops::RangeInclusive, sync::Arc};
 use axum::{
     Json, Router,
     extract::{Path, Query, State},
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_TYPE},
     response::{
         IntoResponse, Response, Sse,
         sse::{self, KeepAlive},
@@ -21,7 +21,7 @@ use crate::{
     core::{
         issue::Number,
         record::{Park, Request},
-        status::{Controls, Detail, Status},
+        status::{Controls, Detail},
         text,
         user_error::{UserError, user_error},
     },
@@ -74,10 +74,9 @@ fn not_open(number: Number) -> Refusal {
     Refusal(StatusCode::NOT_FOUND, format!("{number} is not an open issue"))
 }
 
-async fn status(State(site): Shared) -> Reply<Json<Status>> {
-    let project = site.project()?;
-    let (facts, live) = project.facts().await?;
-    Ok(Json(facts.status(live, project.config.prices.as_ref())))
+async fn status(State(site): Shared) -> Reply<impl IntoResponse> {
+    let now = site.reading.exact(site.project()?).await?;
+    Ok(([(CONTENT_TYPE, "application/json")], now.status_json()?))
 }
 
 async fn events(State(site): Shared) -> impl IntoResponse {
@@ -98,7 +97,8 @@ async fn detail(State(site): Shared, Path(number): Path<Number>) -> Reply<Json<D
 fn closed(now: &super::Reading, number: Number) -> Option<Detail> {
     let status = now.status.issues.iter().find(|issue| issue.number == number)?.clone();
     let record = now.facts.records.values().find(|record| record.number == number && record.landed.is_some())?;
-    let (tasks, notes) = (record.tasks.clone().unwrap_or_default(), record.notes.clone());
+    let tasks = record.tasks.clone().unwrap_or_default();
+    let notes = record.notes.clone();
     Some(Detail { status, body: String::new(), tasks, notes, check_output: None, fingerprint: None })
 }
 
@@ -111,11 +111,12 @@ async fn diff(State(site): Shared, Path(number): Path<Number>) -> Reply<Json<Val
         Some(Park::Protected { fingerprint, .. }) => Some(fingerprint),
         _ => None,
     };
-    let (is_cut, patch) = (patch.len() > DIFF_LIMIT, text::head(&patch, DIFF_LIMIT));
+    let is_cut = patch.len() > DIFF_LIMIT;
+    let patch = text::head(&patch, DIFF_LIMIT);
     Ok(Json(json!({ "patch": patch, "cut": is_cut, "fingerprint": fingerprint })))
 }
 
-/// With neither, the last page.
+/// Which page of a transcript is wanted. With neither offset, it is the last.
 #[derive(Deserialize)]
 struct Place {
     from: Option<u64>,
@@ -192,8 +193,7 @@ async fn control(State(site): Shared, Json(change): Json<Change>) -> Reply<Json<
         let range = format!("`workers` must be from {} to {}", WORKERS.start(), WORKERS.end());
         return Err(Refusal(StatusCode::UNPROCESSABLE_ENTITY, range));
     }
-    // Held so that two changes at once both count.
-    let _turn = site.reading.lock().await;
+    let _changing = site.changing_controls.lock();
     let project = site.project()?;
     let old = project.controls();
     let new = Controls { paused: change.paused.unwrap_or(old.paused), workers: change.workers.unwrap_or(old.workers) };
@@ -202,6 +202,6 @@ async fn control(State(site): Shared, Json(change): Json<Change>) -> Reply<Json<
 }
 
 async fn wake(State(site): Shared) -> StatusCode {
-    site.impatience.notify_waiters();
+    site.retry_now.notify_waiters();
     StatusCode::ACCEPTED
 }

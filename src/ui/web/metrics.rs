@@ -18,7 +18,8 @@ pub async fn metrics(extract::State(site): extract::State<Arc<Site>>) -> impl In
 }
 
 fn backlog(Reading { project, status, .. }: &Reading) -> String {
-    let (run, usage) = (status.run.clone().unwrap_or_default(), status.usage);
+    let run = status.run.clone().unwrap_or_default();
+    let usage = status.usage;
     let count = |state| (format!("{{state=\"{state}\"}}"), status.counts.get(&state).map_or(0.0, |&n| n as f64));
     let tokens = [("input", usage.input_tokens), ("cached", usage.cached_tokens), ("output", usage.output_tokens)];
     let tokens = tokens.map(|(kind, tokens)| (format!("{{kind=\"{kind}\"}}"), tokens as f64));
@@ -41,7 +42,7 @@ fn one(name: &str, help: &str, value: f64) -> String {
 }
 
 fn family(name: &str, help: &str, samples: &[(String, f64)]) -> String {
-    let kind = if name.ends_with("_total") { "counter" } else { "meter" };
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     let samples: String = samples.iter().map(|(labels, value)| format!("atoll_{name}{labels} {value}\n")).collect();
     format!("# HELP atoll_{name} {help}\n# TYPE atoll_{name} {kind}\n{samples}")
 }

@@ -2,14 +2,14 @@
 
 mod access;
 mod api;
+mod connections;
 mod live;
 mod metrics;
+mod reading;
+mod rows;
 pub mod webhook;
 
-use std::{
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::sync::Arc;
 
 pub use access::Token;
 use anyhow::{Context, Result};
@@ -20,20 +20,19 @@ use axum::{
     routing::{MethodRouter, get},
 };
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::{Mutex, Notify, watch};
+use tokio::{
+    net::TcpListener,
+    sync::{Notify, watch},
+};
 
+use self::reading::{Reading, SharedReading};
 use super::board::Board;
 use crate::{
-    core::{
-        config::WebUrl,
-        event::EventKind,
-        status::{Facts, Status},
-    },
-    events::Events,
-    events::Feed,
+    core::{config::WebUrl, event::EventKind},
+    events::{Events, Feed},
     project::Project,
-    store,
 };
 
 const HTML: &str = "text/html; charset=utf-8";
@@ -49,9 +48,11 @@ pub struct Site {
     project: watch::Sender<Option<Arc<Project>>>,
     board: watch::Sender<Board>,
     trouble: watch::Sender<Option<Trouble>>,
-    reading: Mutex<Option<Arc<Reading>>>,
-    /// Someone has asked not to wait out the pause after a failure.
-    pub impatience: Notify,
+    reading: SharedReading,
+    /// Held while the controls are read and written back, so that two changes at once both count.
+    changing_controls: Mutex<()>,
+    /// Ends the pause after a failure early.
+    pub retry_now: Notify,
 }
 
 /// Why no coordinator is running.
@@ -62,23 +63,20 @@ pub struct Trouble {
     pub retry_at: Timestamp,
 }
 
-/// The state on disk, which all who are watching share until it changes.
-struct Reading {
-    project: Arc<Project>,
-    facts: Facts,
-    status: Status,
-    stamp: Stamp,
-    /// Reading again before this would take too much of the machine.
-    rests_until: Instant,
-}
-
-/// Whether a coordinator runs, and when the backlog and the database were written.
-type Stamp = (bool, [Option<SystemTime>; 3]);
-
 impl Site {
     pub fn new(token: Token, address: WebUrl, is_demo: bool, events: Events) -> Arc<Self> {
-        let (project, board, trouble, reading, impatience) = Default::default();
-        Arc::new(Self { token, address, is_demo, events, project, board, trouble, reading, impatience })
+        Arc::new(Self {
+            token,
+            address,
+            is_demo,
+            events,
+            project: Default::default(),
+            board: Default::default(),
+            trouble: Default::default(),
+            reading: Default::default(),
+            changing_controls: Default::default(),
+            retry_now: Notify::new(),
+        })
     }
 
     /// Shows this project from now on.
@@ -98,11 +96,15 @@ impl Site {
         for event in feed {
             self.board.send_modify(|board| board.absorb(&event));
             match event.kind {
-                // This thread may be behind, and the trouble that of this very run.
+                // This thread may lag, so the trouble may be newer than the event, and must then stay.
                 EventKind::RunStarted { .. } => {
-                    self.trouble.send_modify(|trouble| _ = trouble.take_if(|old| old.since < event.at))
+                    self.trouble.send_if_modified(|trouble| trouble.take_if(|old| old.since < event.at).is_some());
                 }
-                EventKind::RunEnded { .. } => _ = self.save_timeline(),
+                EventKind::RunEnded { .. } => {
+                    if let Err(error) = self.save_timeline() {
+                        tracing::warn!("cannot save the timeline: {error:#}");
+                    }
+                }
                 _ => {}
             }
         }
@@ -117,24 +119,16 @@ impl Site {
         self.project.borrow().clone().context("the repository is not ready yet")
     }
 
-    /// Costs a few system calls while nothing changes.
     async fn read(&self) -> Result<Arc<Reading>> {
-        let (mut last, project) = (self.reading.lock().await, self.project()?);
-        let state_dir = project.repository.state_dir();
-        let files =
-            [project.path(&project.scope.issues_file), state_dir.join("state.db"), state_dir.join("state.db-wal")];
-        let stamp = (store::running(&state_dir), files.map(|file| file.metadata().ok()?.modified().ok()));
-        if let Some(last) = last.as_ref().filter(|last| last.stamp == stamp && Arc::ptr_eq(&last.project, &project)) {
-            return Ok(last.clone());
-        }
-        let began = Instant::now();
-        let (facts, live) = project.facts().await?;
-        let status = facts.status(live, project.config.prices.as_ref());
-        let rests_until = Instant::now() + began.elapsed() * 3;
-        Ok(last.insert(Arc::new(Reading { project, facts, status, stamp, rests_until })).clone())
+        self.reading.recent(self.project()?).await
     }
 
-    pub fn router(self: Arc<Self>) -> Router {
+    /// Answers requests until the process ends.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        connections::serve(listener, self.router()).await;
+    }
+
+    fn router(self: Arc<Self>) -> Router {
         let private = Router::new()
             .route("/metrics", get(metrics::metrics))
             .nest("/api", api::routes())

@@ -13,12 +13,14 @@ use crate::{
     gateway::upstream,
 };
 
-/// How long after an issue comes to rest the backlog is looked at, so that what it unblocks has begun.
-const SETTLING: Duration = Duration::from_secs(2);
+/// After an issue lands or parks, the issues that it unblocks get this long to start before the backlog counts as done.
+const DONE_DELAY: Duration = Duration::from_secs(2);
 const TRIES: u32 = 4;
 
 pub async fn announce(site: Arc<Site>, mut feed: Feed) {
-    let (mut trouble, mut last_cause, mut look_at) = (site.trouble.subscribe(), None, None);
+    let mut trouble = site.trouble.subscribe();
+    let mut last_cause = None;
+    let mut look_at = None;
     trouble.mark_changed();
     loop {
         tokio::select! {
@@ -31,7 +33,8 @@ pub async fn announce(site: Arc<Site>, mut feed: Feed) {
                     post(&site, "trouble", None, &format!("Landing is paused: {reason}")).await;
                 }
                 if matches!(event.kind, EventKind::Parked { .. } | EventKind::Held { .. } | EventKind::Landed { .. } | EventKind::Proposed { .. }) {
-                    (look_at, last_cause) = (Some(Instant::now() + SETTLING), None);
+                    look_at = Some(Instant::now() + DONE_DELAY);
+                    last_cause = None;
                 }
             }
             Ok(()) = trouble.changed() => {

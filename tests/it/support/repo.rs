@@ -147,14 +147,7 @@ impl Repo {
 
     /// Starts a command that prints events as JSON.
     pub fn spawn(&self, args: &[&str]) -> Running {
-        let mut atoll = self.atoll_command(args);
-        let mut child =
-            atoll.arg("--json").process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (lines, (sender, events)) = (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
-        std::thread::spawn(move || {
-            lines.flat_map(|line| serde_json::from_str(&line.unwrap())).try_for_each(|event| sender.send(event))
-        });
-        Running { child, events, seen: Vec::new() }
+        Running::start(self.atoll_command(args))
     }
 
     pub fn status(&self, issue: u64) -> Value {
@@ -223,6 +216,17 @@ pub struct Running {
 }
 
 impl Running {
+    /// Starts a command of Atoll's with `--json`.
+    pub fn start(mut atoll: Command) -> Self {
+        let mut child =
+            atoll.arg("--json").process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, events)) = (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
+        std::thread::spawn(move || {
+            lines.flat_map(|line| serde_json::from_str(&line.unwrap())).try_for_each(|event| sender.send(event))
+        });
+        Running { child, events, seen: Vec::new() }
+    }
+
     /// Waits for the next event that has all these fields.
     #[track_caller]
     pub fn until(&mut self, fields: Value) -> Value {

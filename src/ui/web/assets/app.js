@@ -122,7 +122,7 @@ function drawBanners() {
     trouble && ["bad", `Atoll cannot work, and tries again at ${clock(trouble.retry_at)}.`, trouble.cause],
     !trouble && overview && unreadable && ["warning", "The backlog cannot be read.", unreadable],
     isLimited && ["warning", "The model provider is limiting or down.", `Agents pause until ${clock(until)}.`],
-    overview?.run && isRed() && ["failed", `${overview.target} fails its check.`, "Nothing starts until it is mended."],
+    overview?.run && isRed() && ["failed", `${overview.target} fails its check.`, "Nothing starts until it is fixed."],
     isSpent && ["warning", "Today's budget is spent.", "Work goes on tomorrow."],
     refusal && ["warning", "That did not work.", refusal],
     demo && ["working", "This is a demo.", sample],

@@ -47,7 +47,7 @@ function row(issue, seat) {
   const spent = tokens(issue.usage);
   const facts = [
     seat && (seat.iteration ? `iteration ${seat.iteration}` : "starting"),
-    !seat && issue.iterations > 0 && count(issue.iterations, "iteration"),
+    !seat && issue.iterations !== undefined && count(issue.iterations, "iteration"),
     spent > 0 && `${short(spent)} tokens`,
   ];
   const make = () =>

@@ -136,8 +136,8 @@ export const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 /** @param {string} text */
 export const sentence = (text) => (/^[a-z]+\b(?![:/])/.test(text) ? text[0].toUpperCase() + text.slice(1) : text);
 
-/** @param {Usage} usage */
-export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
+/** @param {Usage | undefined} usage */
+export const tokens = (usage) => (usage ? usage.input_tokens + usage.output_tokens : 0);
 
 const times = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 

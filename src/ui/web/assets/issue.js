@@ -87,9 +87,9 @@ function facts(issue) {
     "div",
     "facts",
     el("span", `badge ${issue.state}`, STATES[issue.state]),
-    issue.iterations > 0 && el("span", "", count(issue.iterations, "iteration")),
+    issue.iterations !== undefined && el("span", "", count(issue.iterations, "iteration")),
     spent > 0 && el("span", "", `${short(spent)} tokens`),
-    spent > 0 && issue.cost !== null && el("span", "", `cost ${issue.cost.toFixed(2)}`),
+    issue.cost !== undefined && el("span", "", `cost ${issue.cost.toFixed(2)}`),
     issue.commit && el("code", "", issue.commit.slice(0, 8)),
     address && Object.assign(el("a", "", issue.state === "proposed" ? "Pull request ↗" : "In the tracker ↗"), link),
   );

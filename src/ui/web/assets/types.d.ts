@@ -22,20 +22,22 @@ interface Usage {
   output_tokens: number;
 }
 
+/** A field that is empty or zero is left out. */
 interface Issue {
   number: number;
   title: string;
-  url: string | null;
   state: State;
-  reason: string | null;
-  next: string | null;
-  iterations: number;
-  commit: string | null;
-  usage: Usage;
-  cost: number | null;
+  url?: string;
+  reason?: string;
+  next?: string;
+  commit?: string;
+  iterations?: number;
+  usage?: Usage;
+  cost?: number;
 }
 
-interface Detail extends Issue {
+interface Detail {
+  commit: string | null;
   body: string;
   tasks: { title: string; done: boolean }[];
   notes: string;
