@@ -3,17 +3,37 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IgnoredAny, SeqAccess, Visitor},
+};
 
-use super::issue::{Author, Comment, Issue, IssueState, Number};
+use super::{
+    issue::{Author, Comment, Issue, IssueState, Number},
+    user_error::user_error,
+};
+
+/// The most open issues in a backlog. The coordinator and the dashboard each hold all of them in memory.
+pub const OPEN_LIMIT: usize = 100_000;
+
+/// Refuses a tracker that has too many open issues.
+pub fn check_open_count(open: usize) -> Result<()> {
+    if open > OPEN_LIMIT {
+        let what = format!("the tracker has {open} open issues, and Atoll takes at most {OPEN_LIMIT}");
+        return Err(user_error(what, "write the ones that Atoll should work on to issues.json, and run on that file"));
+    }
+    Ok(())
+}
 
 /// Issues in order of number. Several lists in a row, as `gh api --paginate` prints them, read as one.
 pub fn parse(json: &str) -> Result<Vec<Issue>> {
     ensure!(json.trim_start().starts_with('['), "expected a list of issues, starting with `[`");
-    let mut issues = Vec::new();
-    for page in serde_json::Deserializer::from_str(json).into_iter::<Vec<RawIssue>>() {
-        issues.extend(page?.into_iter().filter(|raw| raw.pull_request.is_none()).map(Issue::from));
+    let mut reader = ListReader::default();
+    let mut lists = serde_json::Deserializer::from_str(json);
+    while lists.end().is_err() {
+        lists.deserialize_seq(&mut reader)?;
     }
+    let mut issues = reader.issues;
     let mut seen = HashSet::new();
     let mut keys = HashSet::new();
     for issue in &issues {
@@ -23,6 +43,37 @@ pub fn parse(json: &str) -> Result<Vec<Issue>> {
     }
     issues.sort_by_key(|issue| issue.number);
     Ok(issues)
+}
+
+/// Reads issues one at a time, so that it can stop at the first one over the limit.
+#[derive(Default)]
+struct ListReader {
+    issues: Vec<Issue>,
+    open: usize,
+}
+
+impl<'de> Visitor<'de> for &mut ListReader {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a list of issues")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
+        while let Some(raw) = list.next_element::<RawIssue>()? {
+            if raw.pull_request.is_some() {
+                continue;
+            }
+            let issue = Issue::from(raw);
+            self.open += usize::from(issue.state == IssueState::Open);
+            if self.open > OPEN_LIMIT {
+                let advice = "remove those that it should not work on. The first one too many is";
+                return Err(de::Error::custom(format!("Atoll takes at most {OPEN_LIMIT} open issues; {advice}")));
+            }
+            self.issues.push(issue);
+        }
+        Ok(())
+    }
 }
 
 #[derive(Deserialize)]
@@ -222,6 +273,16 @@ mod tests {
             ..Issue::default()
         }];
         assert_eq!(parse(&serde_json::to_string(&issues).unwrap()).unwrap(), issues);
+    }
+
+    #[test]
+    fn reading_stops_at_the_first_open_issue_over_the_limit() {
+        let open: String = (1..=OPEN_LIMIT).map(|number| format!(r#"{{"number":{number},"title":"T"}},"#)).collect();
+        let full = format!(r#"[{open}{{"number":0,"title":"T","state":"closed"}}]"#);
+        assert_eq!(parse(&full).unwrap().len(), OPEN_LIMIT + 1);
+        let error = parse(&(full + r#"[{"number":200000,"title":"T"}, this is never read"#)).unwrap_err();
+        assert!(error.to_string().starts_with("Atoll takes at most 100000 open issues"), "{error}");
+        assert!(check_open_count(OPEN_LIMIT).is_ok() && check_open_count(OPEN_LIMIT + 1).is_err());
     }
 
     #[test]

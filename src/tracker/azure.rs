@@ -20,6 +20,7 @@ use super::{
     unix,
 };
 use crate::core::{
+    backlog,
     issue::{Author, Comment, Issue, Number},
     text,
     user_error::user_error,
@@ -331,6 +332,9 @@ impl Tracker for Azure {
         let mut mirror = self.mirror.lock().await;
         let since = mirror.since();
         let (ids, began) = self.search(process, since).await?;
+        if since.is_none() {
+            backlog::check_open_count(ids.len())?;
+        }
         let path = format!("{}/_apis/wit/workitemsbatch?{VERSION}", self.project);
         let mut items = Vec::new();
         for ids in ids.chunks(PAGE) {

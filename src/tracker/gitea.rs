@@ -28,6 +28,7 @@ use super::{
     unix,
 };
 use crate::core::{
+    backlog,
     issue::{Author, Comment, Issue, Number},
     text,
 };
@@ -44,6 +45,8 @@ pub struct Gitea {
 #[derive(Deserialize)]
 struct Repository {
     created_at: Timestamp,
+    #[serde(default)]
+    open_issues_count: usize,
 }
 
 #[derive(Deserialize)]
@@ -326,7 +329,9 @@ impl Tracker for Gitea {
         let Forge { http, repo } = &self.forge;
         let mut mirror = self.mirror.lock().await;
         let reply = http.read(repo, None).await?;
-        let (began, founded) = (reply.date(), reply.json::<Repository>()?.created_at);
+        let began = reply.date();
+        let Repository { created_at: founded, open_issues_count } = reply.json()?;
+        backlog::check_open_count(open_issues_count)?;
         let since = mirror.since();
         // Pull requests are among the changes, so that an empty answer means that nothing at all happened.
         let filter = since.map_or("state=open&type=issues".into(), |since| format!("state=all&since={since}"));

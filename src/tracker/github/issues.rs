@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     core::{
+        backlog,
         issue::{Comment, Issue, Number},
         text::{self, unix},
     },
@@ -103,7 +104,9 @@ impl Github {
         let mut writers = Writers::read(&self.forge).await?;
         let mut issues = Vec::new();
         // GitHub gives up on a query after ten seconds, which 100 busy issues can take.
-        for mut node in self.nodes(&[], &List("issues", filter, fields), 50, Value::Null).await? {
+        let nodes = self.nodes(&[], &List("issues", filter, fields), 50, Value::Null).await?;
+        backlog::check_open_count(nodes.iter().filter(|node| node["state"] != "CLOSED").count())?;
+        for mut node in nodes {
             let number: Number = decode(&node["number"])?;
             if node["state"] == "CLOSED" {
                 issues.push(mirror::closed(number));
