@@ -1,7 +1,8 @@
-//! Hands each event to every reader. A slow reader never holds up the work: it misses agents' output.
+//! Hands each event to every reader. A slow reader never holds up the work: it misses agents' output instead.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::core::{
@@ -10,9 +11,11 @@ use crate::core::{
 };
 
 /// The bytes of agents' output that may wait for one reader.
-const BACKLOG: usize = 8 << 20;
+const BUFFER_LIMIT: usize = 8 << 20;
+/// Roughly how many bytes an event takes besides its text.
 const EVENT_SIZE: usize = 200;
 
+/// An event, and the share of its reader's buffer that it takes until it is read.
 type Item = (Arc<Event>, Option<OwnedSemaphorePermit>);
 
 #[derive(Clone, Default)]
@@ -20,50 +23,58 @@ pub struct Events(Arc<Mutex<Vec<Reader>>>);
 
 struct Reader {
     items: mpsc::UnboundedSender<Item>,
-    room: Arc<Semaphore>,
-    is_expendable: bool,
+    free_bytes: Arc<Semaphore>,
+    is_remote: bool,
 }
 
 pub struct Feed(mpsc::UnboundedReceiver<Item>);
 
+impl Reader {
+    /// Returns false if the reader has gone, or is remote and has fallen too far behind.
+    fn deliver(&self, event: &Arc<Event>) -> bool {
+        let reserve = |bytes: usize| self.free_bytes.clone().try_acquire_many_owned(bytes as u32).ok();
+        let mut reserved = None;
+        if let EventKind::Agent { text, .. } = &event.kind {
+            reserved = reserve(text.len() + EVENT_SIZE);
+            if reserved.is_none() {
+                // The reader misses this output, and stays subscribed.
+                return true;
+            }
+        } else if self.is_remote {
+            reserved = reserve(EVENT_SIZE);
+            if reserved.is_none() {
+                return false;
+            }
+        }
+        self.items.send((event.clone(), reserved)).is_ok()
+    }
+}
+
 impl Events {
     pub fn subscribe(&self) -> Feed {
-        self.add(false)
+        self.add_reader(false)
     }
 
-    /// For a client, which may stall for good: its feed ends if it falls too far behind.
+    /// Subscribes a network client. Since a client may stall for good, its feed ends if it falls too far behind.
     pub fn subscribe_remotely(&self) -> Feed {
-        self.add(true)
+        self.add_reader(true)
     }
 
-    fn add(&self, is_expendable: bool) -> Feed {
+    fn add_reader(&self, is_remote: bool) -> Feed {
         let (items, feed) = mpsc::unbounded_channel();
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(Reader {
-            items,
-            room: Arc::new(Semaphore::new(BACKLOG)),
-            is_expendable,
-        });
+        self.0.lock().push(Reader { items, free_bytes: Arc::new(Semaphore::new(BUFFER_LIMIT)), is_remote });
         Feed(feed)
     }
 
     pub fn emit(&self, issue: impl Into<Option<Number>>, kind: EventKind) {
         let event = Arc::new(Event { at: jiff::Timestamp::now(), issue: issue.into(), kind });
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|reader| {
-            let place = match &event.kind {
-                EventKind::Agent { text, .. } => {
-                    match reader.room.clone().try_acquire_many_owned((text.len() + EVENT_SIZE) as u32) {
-                        Ok(place) => Some(place),
-                        Err(_) => return true,
-                    }
-                }
-                _ if reader.is_expendable => match reader.room.clone().try_acquire_many_owned(EVENT_SIZE as u32) {
-                    Ok(place) => Some(place),
-                    Err(_) => return false,
-                },
-                _ => None,
-            };
-            reader.items.send((event.clone(), place)).is_ok()
-        });
+        let issue = event.issue.map(tracing::field::display);
+        match &event.kind {
+            EventKind::Notice { text } => tracing::info!(issue, "{text}"),
+            EventKind::Warning { text } => tracing::warn!(issue, "{text}"),
+            _ => {}
+        }
+        self.0.lock().retain(|reader| reader.deliver(&event));
     }
 
     pub fn notice(&self, text: impl Into<String>) {
@@ -74,9 +85,9 @@ impl Events {
         self.emit(issue, EventKind::Warning { text: text.into() });
     }
 
-    /// Ends every feed, after what it already holds.
+    /// Ends every feed. A reader still gets the events that were sent before.
     pub fn close(&self) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        self.0.lock().clear();
     }
 }
 
@@ -90,7 +101,7 @@ impl Feed {
     }
 }
 
-/// Blocks, so it is for a thread of its own.
+/// Iterating blocks, so a reader that does it needs a thread of its own.
 impl Iterator for Feed {
     type Item = Arc<Event>;
 

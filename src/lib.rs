@@ -12,6 +12,7 @@ pub mod events;
 pub mod gateway;
 pub mod git;
 pub mod link;
+pub mod logging;
 pub mod project;
 pub mod provision;
 pub mod runner;

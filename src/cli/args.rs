@@ -250,8 +250,11 @@ pub struct Exec {
     pub command: Vec<String>,
 }
 
+/// Replaces a setting if its flag was given.
 fn set<T>(setting: &mut Option<T>, flag: Option<T>) {
-    *setting = flag.or(setting.take());
+    if flag.is_some() {
+        *setting = flag;
+    }
 }
 
 impl Settings {
@@ -265,7 +268,8 @@ impl Settings {
     }
 
     pub fn apply(self, project: &mut Project) -> Result<()> {
-        let (root, here) = (project.repository.root.canonicalize()?, std::env::current_dir()?.canonicalize()?);
+        let root = project.repository.root.canonicalize()?;
+        let here = std::env::current_dir()?.canonicalize()?;
         let from_root = |file: PathBuf| {
             let file: PathBuf = here.join(file).components().collect();
             file.strip_prefix(&root).map_or(file.clone(), PathBuf::from)
@@ -276,8 +280,12 @@ impl Settings {
             }
             project.progress_file = file.to_string_lossy().replace('\\', "/");
         }
-        project.prompt_file = self.prompt_file.map_or(project.prompt_file.clone(), from_root);
-        project.scope.issues_file = self.issues_file.map_or(project.scope.issues_file.clone(), from_root);
+        if let Some(file) = self.prompt_file {
+            project.prompt_file = from_root(file);
+        }
+        if let Some(file) = self.issues_file {
+            project.scope.issues_file = from_root(file);
+        }
         set(&mut project.scope.target, self.target);
 
         let config = &mut project.config;
@@ -295,7 +303,11 @@ impl Settings {
             (&mut config.agent.allow_tools, self.tool_allow),
             (&mut config.agent.deny_tools, self.tool_deny),
         ];
-        lists.into_iter().filter(|(_, flag)| !flag.is_empty()).for_each(|(setting, flag)| *setting = flag);
+        for (setting, flag) in lists {
+            if !flag.is_empty() {
+                *setting = flag;
+            }
+        }
 
         if self.provider_type.is_some()
             || self.provider_base_url.is_some()

@@ -9,14 +9,15 @@ use crate::{
     core::user_error::user_error,
     events::Events,
     git::{Git, Login, Remote, Repository},
+    logging,
     project::Project,
     store, tracker,
 };
 
 const FETCH_TIMEOUT: Duration = Duration::from_hours(1);
 
-/// A clone is made in steps that are safe to repeat. This one needs no network, so that the dashboard can
-/// come up and say what is wrong with the others.
+/// Makes an empty repository whose `origin` is `url`, and leaves the fetch to [`catch_up`]. This step needs no
+/// network, so the dashboard can start and report a fetch that fails. Both steps are safe to repeat.
 pub async fn begin(folder: &Path, url: &str) -> Result<Repository> {
     if !folder.join(".git").exists() {
         let is_foreign =
@@ -28,6 +29,7 @@ pub async fn begin(folder: &Path, url: &str) -> Result<Repository> {
         Git::new(folder, ["init", "-q"]).run().await?;
     }
     let repository = Repository::discover(folder).await?;
+    logging::set_folder(&repository.state_dir());
     let origin = repository.setting("remote.origin.url");
     if origin.is_none() || origin != Some(url) && repository.resolve("HEAD").await?.is_none() {
         repository.git(["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).run().await?;
@@ -56,8 +58,11 @@ pub async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
     };
     let fetched = tokio::time::timeout(FETCH_TIMEOUT, fetch).await.context("it does not answer").flatten();
     if repository.resolve("HEAD").await?.is_some() {
-        let merged = async { fetched.map(|()| git(&["merge", "-q", "--ff-only", "@{upstream}"]))?.run().await };
-        if let Err(error) = merged.await {
+        let merged = match fetched {
+            Ok(()) => git(&["merge", "-q", "--ff-only", "@{upstream}"]).run().await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = merged {
             events.warn(None, format!("The settings may be behind the remote's: {error:#}"));
         }
         return Ok(());
@@ -67,9 +72,8 @@ pub async fn catch_up(url: &str, args: &Serve, events: &Events) -> Result<()> {
         Err(why) => anyhow!("cannot clone ATOLL_REPO_URL: {error:#}\nNo token was sent: {why:#}"),
     })?;
     let default = git(&["symbolic-ref", "refs/remotes/origin/HEAD"]).text().await?;
-    git(&["checkout", "-q", "-f", "-B", default.trim_start_matches("refs/remotes/origin/"), "--track", &default])
-        .run()
-        .await
+    let branch = default.trim_start_matches("refs/remotes/origin/");
+    git(&["checkout", "-q", "-f", "-B", branch, "--track", &default]).run().await
 }
 
 async fn login(repository: &Repository, url: &str, args: &Serve) -> Result<Login> {

@@ -12,6 +12,7 @@ use super::{Exit, args::Ui, run, terminal::say};
 use crate::{
     core::{config::Config, digest::fingerprint, user_error::user_error},
     git::Git,
+    logging,
     project::Project,
     sandbox::{Owner, bundle, docker::Daemon},
 };
@@ -27,7 +28,7 @@ const FILES: [(&str, &str); 7] = [
 ];
 /// All that the demo's scripts run.
 const PROGRAMS: [&str; 6] = ["sh", "git", "cat", "mkdir", "sed", "sleep"];
-/// For hosts whose own programs do not run in a Linux container.
+/// The image for a host whose own programs do not run in a Linux container.
 const STOCK_IMAGE: &str = "buildpack-deps:stable-scm";
 
 pub async fn demo(folder: Option<PathBuf>, ui: Ui) -> Result<Exit> {
@@ -43,19 +44,21 @@ pub async fn demo(folder: Option<PathBuf>, ui: Ui) -> Result<Exit> {
 
 /// Makes the sample project in `folder`, which must be empty, or in a new temporary one.
 pub async fn make(folder: Option<PathBuf>) -> Result<Project> {
-    if let Some(folder) =
-        folder.as_ref().filter(|folder| folder.read_dir().is_ok_and(|mut files| files.next().is_some()))
+    if let Some(folder) = &folder
+        && folder.read_dir().is_ok_and(|mut files| files.next().is_some())
     {
         return Err(user_error(format!("{} is not empty", folder.display()), "name a new folder"));
     }
     let image = image().await?;
-    let folder =
-        folder.map_or_else(|| tempfile::Builder::new().prefix("atoll-demo-").tempdir().map(|made| made.keep()), Ok)?;
+    let folder = match folder {
+        Some(folder) => folder,
+        None => tempfile::Builder::new().prefix("atoll-demo-").tempdir()?.keep(),
+    };
     std::fs::create_dir_all(&folder)?;
     for (name, content) in FILES {
         std::fs::write(folder.join(name), content.replace(STOCK_IMAGE, &image))?;
     }
-    let own = ["-c", "user.name=Atoll demo", "-c", "user.email=demo@atoll.invalid"];
+    let identity = ["-c", "user.name=Atoll demo", "-c", "user.email=demo@atoll.invalid"];
     let steps: [&[&str]; 5] = [
         &["init", "-q", "-b", "main"],
         &["config", "commit.gpgsign", "false"],
@@ -64,12 +67,14 @@ pub async fn make(folder: Option<PathBuf>) -> Result<Project> {
         &["commit", "-q", "-m", "Start a calculator"],
     ];
     for step in steps {
-        Git::new(&folder, own.iter().chain(step)).run().await?;
+        Git::new(&folder, identity.iter().chain(step)).run().await?;
     }
-    Project::open(&folder).await
+    let project = Project::open(&folder).await?;
+    logging::set_folder(&project.repository.state_dir());
+    Ok(project)
 }
 
-/// On Linux, an image of the host's own programs, so that the demo needs no registry.
+/// Names the demo's image. On Linux it is made from the host's own programs, so that the demo needs no registry.
 pub async fn image() -> Result<String> {
     let daemon =
         Daemon::connect(&Config::default(), Owner { repo: String::new(), id: String::new(), purpose: "demo" }).await?;
@@ -84,7 +89,9 @@ pub async fn image() -> Result<String> {
         let program = program.with_context(|| format!("the demo needs `{name}` on the PATH"))?;
         for library in bundle::libraries(&program) {
             // The image has no loader cache, so a library also goes where every loader looks.
-            files.extend(library.file_name().map(|name| (Path::new("/usr/lib").join(name), library.clone())));
+            if let Some(name) = library.file_name() {
+                files.insert((Path::new("/usr/lib").join(name), library.clone()));
+            }
             files.insert((library.clone(), library));
         }
         files.insert((Path::new("/bin").join(name), program));

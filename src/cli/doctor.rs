@@ -30,39 +30,51 @@ pub async fn doctor(settings: Settings, trust: Trust) -> Result<Exit> {
     // Trying the model sends its key, and the image's own programs could use a registry's route.
     let secrets = trust.check_secrets(&project, overrides, &[Purpose::Model, Purpose::Registry]);
     let may_send = secrets.is_ok();
-    let config = &project.config;
-    let settings = project.check_settings().and_then(|()| project.prompter()).and_then(|_| project.protected());
-    let backlog =
-        project.checked_plan().map(|plan| format!("{} chosen, of {} open", plan.chosen().count(), plan.issues.len()));
-    let engine = sandbox::connect(config, project.owner("exec")).await.map(|backend| backend.machine());
+    let settings = check_settings(&project);
+    let backlog = check_backlog(&project);
+    let engine = check_engine(&project).await;
     let has_engine = engine.is_ok();
     let findings = [
-        report("git", git(&project).await),
-        report(
-            "settings",
-            settings
-                .map(|_| format!("the check is {}", config.check().map_or("off".into(), |check| format!("`{check}`")))),
-        ),
+        report("git", check_git(&project).await),
+        report("settings", settings),
         report("issues", backlog),
-        report(
-            "engine",
-            engine.map(|machine| format!("{}, {} of memory", text::count(machine.cpus, "CPU"), Size(machine.memory))),
-        ),
+        report("engine", engine),
         report("secrets", secrets.map(|()| "go only where you have allowed".into())),
-        may_send && has_engine && report("sandbox", sandbox(&project).await),
-        may_send && report("model", model(&project).await),
+        may_send && has_engine && report("sandbox", check_sandbox(&project).await),
+        may_send && report("model", check_model(&project).await),
     ];
     Ok(if findings.contains(&false) { Exit::ERROR } else { Exit::DONE })
 }
 
-async fn git(project: &Project) -> Result<String> {
-    let (repository, target) = (&project.repository, project.target().await?);
+fn check_settings(project: &Project) -> Result<String> {
+    project.check_settings()?;
+    project.prompter()?;
+    project.protected()?;
+    Ok(match project.config.check() {
+        Some(check) => format!("the check is `{check}`"),
+        None => "the check is off".into(),
+    })
+}
+
+fn check_backlog(project: &Project) -> Result<String> {
+    let plan = project.checked_plan()?;
+    Ok(format!("{} chosen, of {} open", plan.chosen().count(), plan.issues.len()))
+}
+
+async fn check_engine(project: &Project) -> Result<String> {
+    let machine = sandbox::connect(&project.config, project.owner("exec")).await?.machine();
+    Ok(format!("{}, {} of memory", text::count(machine.cpus, "CPU"), Size(machine.memory)))
+}
+
+async fn check_git(project: &Project) -> Result<String> {
+    let repository = &project.repository;
+    let target = project.target().await?;
     let identity = repository.identity();
     let signed = if repository.signs() { ", signed" } else { "" };
     Ok(format!("work lands on {} as {} <{}>{signed}", project.full_name(&target), identity.name, identity.email))
 }
 
-async fn sandbox(project: &Project) -> Result<String> {
+async fn check_sandbox(project: &Project) -> Result<String> {
     let needs_bash = project.config.agent.kind == AgentKind::Copilot;
     let probe = if needs_bash { "bash -c 'git --version'" } else { "git --version" };
     let ran = exec::try_out(project, probe, &EventReaders::on_stderr().events).await?;
@@ -72,7 +84,7 @@ async fn sandbox(project: &Project) -> Result<String> {
     }
 }
 
-async fn model(project: &Project) -> Result<String> {
+async fn check_model(project: &Project) -> Result<String> {
     let agent = &project.config.agent;
     let Some(upstream) = project.upstream().await? else {
         return Ok(format!("none: the agent is `{}`", agent.command.join(" ")));

@@ -1,5 +1,7 @@
 //! `atoll init`: a short `atoll.toml` and a `prompt.md` that fit the project. It overwrites nothing.
 
+use std::io::Write;
+
 use anyhow::{Context, Result};
 use minijinja::{context, value::Serde};
 use toml::Value;
@@ -44,8 +46,8 @@ pub async fn init(settings: Settings, yes: bool, trust: Trust) -> Result<()> {
         say(format!("Kept {}.", config::FILE));
         return trust.check_secrets(&project, settings.overrides(), &[]);
     }
-    // From here on there is no file, so every setting is the user's own and needs no permission.
-    propose(&mut project.config, &stacks, settings.agent);
+    // There is no atoll.toml, so every setting is the user's own and needs no permission.
+    choose_commands_and_agent(&mut project.config, &stacks, settings.agent);
     match (&project.config.sandbox.image, &languages[..]) {
         (Some(_), _) => {}
         (None, []) => project.config.sandbox.image = Some("buildpack-deps:stable".into()),
@@ -60,21 +62,15 @@ pub async fn init(settings: Settings, yes: bool, trust: Trust) -> Result<()> {
             project.config.sandbox.dockerfile = Some(DOCKERFILE.into());
         }
     }
-    if settings.deliver.is_none() && is_protected(&project).await.unwrap_or(false) {
-        let question = "The branch is protected, so work cannot be pushed to it. Open a pull request for each issue?";
-        match terminal::confirm(question) {
-            true => project.config.deliver.mode = Mode::PullRequest,
-            false => {
-                say("The branch is protected. To deliver by pull request, set mode = \"pull-request\" under [deliver].")
-            }
-        }
+    if settings.deliver.is_none() {
+        offer_pull_requests(&mut project).await;
     }
-    // Where the cure is not an edit, the file stays unwritten, so that `init` can simply run again.
-    let fault = try_setup(&mut project, yes).await.context("atoll.toml was not written")?;
+    // If editing atoll.toml would not fix a failure, the file is not written, so that `init` can simply run again.
+    let trial = try_setup(&mut project, yes).await.context("atoll.toml was not written")?;
     create(&project, config::FILE, &settings_file(&project.config))?;
     trust::accept_own_settings(&project)?;
-    if let Some(fault) = fault {
-        return Err(fault);
+    if let SetupTrial::NeedsEdit(error) = trial {
+        return Err(error);
     }
     say(format!("The agent is {}.", Value::try_from(project.config.agent.kind)?.as_str().unwrap_or_default()));
     say(match (&project.config.verify, project.path(&project.scope.issues_file).exists()) {
@@ -88,7 +84,8 @@ pub async fn init(settings: Settings, yes: bool, trust: Trust) -> Result<()> {
 fn create(project: &Project, name: &str, content: &str) -> Result<()> {
     match std::fs::File::create_new(project.path(name)) {
         Ok(mut file) => {
-            std::io::Write::write_all(&mut file, content.as_bytes()).map(|()| say(format!("Wrote {name}.")))?
+            file.write_all(content.as_bytes())?;
+            say(format!("Wrote {name}."));
         }
         Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => say(format!("Kept {name}.")),
         Err(error) => anyhow::bail!("cannot write {name}: {error}"),
@@ -96,12 +93,25 @@ fn create(project: &Project, name: &str, content: &str) -> Result<()> {
     Ok(())
 }
 
+/// Offers to deliver by pull request if the tracker says that the target branch is protected.
+async fn offer_pull_requests(project: &mut Project) {
+    let question = "The branch is protected, so work cannot be pushed to it. Open a pull request for each issue?";
+    match is_protected(project).await {
+        Ok(true) if terminal::confirm(question) => project.config.deliver.mode = Mode::PullRequest,
+        Ok(true) => {
+            say("The branch is protected. To deliver by pull request, set mode = \"pull-request\" under [deliver].")
+        }
+        Ok(false) => {}
+        Err(error) => tracing::debug!("cannot tell whether the branch is protected: {error:#}"),
+    }
+}
+
 async fn is_protected(project: &Project) -> Result<bool> {
     let ask = async { project.tracker().await?.is_protected(&project.target().await?).await };
     tokio::time::timeout(std::time::Duration::from_secs(10), ask).await?
 }
 
-fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
+fn choose_commands_and_agent(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
     if !stacks.is_empty() {
         config.setup = Some(stack::joined(stacks, |stack| &stack.setup));
         config.verify.get_or_insert(Verify(Some(stack::joined(stacks, |stack| &stack.verify))));
@@ -121,20 +131,25 @@ fn propose(config: &mut Config, stacks: &[Stack], agent: Option<AgentKind>) {
     config.agent.kind = agent.or(fitting).unwrap_or_default();
 }
 
-/// Runs `setup` in a sandbox, and offers to allow each host that it asks for. Returns what the user must fix in
-/// the settings.
-async fn try_setup(project: &mut Project, yes: bool) -> Result<Option<anyhow::Error>> {
-    let Some(setup) = project.config.setup.clone() else { return Ok(None) };
+enum SetupTrial {
+    Passed,
+    /// The error says what the user must change in `atoll.toml`.
+    NeedsEdit(anyhow::Error),
+}
+
+/// Runs `setup` in a sandbox, and offers to allow each host that it asks for.
+async fn try_setup(project: &mut Project, yes: bool) -> Result<SetupTrial> {
+    let Some(setup) = project.config.setup.clone() else { return Ok(SetupTrial::Passed) };
     for _ in 0..SETUP_ROUNDS {
         say(format!("Trying `{setup}` in a sandbox."));
         let ran = exec::try_out(project, &setup, &EventReaders::on_stderr().events).await?;
         let Some(failure) = ran.failure else {
             say("It works.");
-            return Ok(None);
+            return Ok(SetupTrial::Passed);
         };
         if ran.refused.is_empty() {
             let what = format!("`setup` {failure}:\n{}", text::tail(&ran.output, 2000));
-            return Ok(Some(user_error(what, "fix `setup` or `image` in atoll.toml")));
+            return Ok(SetupTrial::NeedsEdit(user_error(what, "fix `setup` or `image` in atoll.toml")));
         }
         let hosts = text::list(&ran.refused);
         let need = format!("`setup` needs to reach {hosts}");
@@ -143,49 +158,69 @@ async fn try_setup(project: &mut Project, yes: bool) -> Result<Option<anyhow::Er
         }
         let is_granted = yes && crate::gateway::are_public(&ran.refused).await;
         if !is_granted && !terminal::confirm(&format!("{need}. Let every sandbox reach that?")) {
-            return Ok(Some(user_error(need, "add that to `allow_hosts` in atoll.toml, or fix `setup`")));
+            let hint = "add that to `allow_hosts` in atoll.toml, or fix `setup`";
+            return Ok(SetupTrial::NeedsEdit(user_error(need, hint)));
         }
         say(format!("Allowed {hosts}."));
         project.config.sandbox.allow_hosts.extend(ran.refused);
     }
-    Ok(Some(user_error("`setup` keeps asking for more hosts", "complete `allow_hosts` in atoll.toml")))
+    Ok(SetupTrial::NeedsEdit(user_error("`setup` keeps asking for more hosts", "complete `allow_hosts` in atoll.toml")))
 }
 
 fn settings_file(config: &Config) -> String {
-    let line = |key: &str, value: Option<Value>| value.map(|value| format!("{key} = {value}\n")).unwrap_or_default();
-    let text = |key, value: Option<&str>| line(key, value.map(Value::from));
-    let list = |key, values: &[String]| line(key, (!values.is_empty()).then(|| values.to_vec().into()));
-    let hosts: Vec<_> = config.sandbox.allow_hosts.iter().map(ToString::to_string).collect();
-    let mut file = line("workers", config.workers.map(|workers| (workers.get() as i64).into()));
-    file += &text("setup", config.setup.as_deref());
-    file += &config.check().map_or("# verify = \"make test\"\n".into(), |check| text("verify", Some(check)));
-    file += &format!(
-        "\n[agent]\n{}{}",
-        line("kind", Value::try_from(config.agent.kind).ok()),
-        text("model", config.agent.model.as_deref())
+    let Config { agent, sandbox, .. } = config;
+    let hosts: Vec<_> = sandbox.allow_hosts.iter().map(ToString::to_string).collect();
+    let mode = Some(config.deliver.mode).filter(|&mode| mode != Mode::Local);
+
+    let mut file = line("workers", config.workers);
+    file += &line("setup", &config.setup);
+    file += &match config.check() {
+        Some(check) => line("verify", check),
+        None => "# verify = \"make test\"\n".into(),
+    };
+    file += &table(
+        "agent",
+        &[
+            line("kind", agent.kind),
+            line("model", &agent.model),
+            line("reasoning_effort", &agent.reasoning_effort),
+            line_unless_empty("allow_tools", &agent.allow_tools),
+            line_unless_empty("deny_tools", &agent.deny_tools),
+        ],
     );
-    file += &text("reasoning_effort", config.agent.reasoning_effort.as_deref());
-    file += &(list("allow_tools", &config.agent.allow_tools) + &list("deny_tools", &config.agent.deny_tools));
     if let Some(provider) = &config.provider {
-        file += &format!("\n[provider]\n{}", line("type", Value::try_from(provider.kind).ok()));
-        file += &text("base_url", provider.base_url.as_ref().map(|url| url.as_str()));
-        file += &(text("api_key_env", provider.api_key_env.as_deref())
-            + &line("wire_api", Value::try_from(provider.wire_api).ok()));
+        file += &table(
+            "provider",
+            &[
+                line("type", provider.kind),
+                line("base_url", provider.base_url.as_ref().map(|url| url.as_str())),
+                line("api_key_env", &provider.api_key_env),
+                line("wire_api", provider.wire_api),
+            ],
+        );
     }
-    let tables = [
-        ("issues", list("labels", &config.issues.labels)),
-        ("tracker", text("repo", config.tracker.repo.as_deref())),
-        (
-            "deliver",
-            line("mode", Value::try_from(config.deliver.mode).ok().filter(|_| config.deliver.mode != Mode::Local)),
-        ),
-        ("limits", line("run_iterations", config.limits.run_iterations.map(Value::from))),
-    ];
-    file.extend(tables.iter().filter(|(_, keys)| !keys.is_empty()).map(|(name, keys)| format!("\n[{name}]\n{keys}")));
-    file += &format!(
-        "\n[sandbox]\n{}{}",
-        text("image", config.sandbox.image.as_deref()),
-        text("dockerfile", config.sandbox.dockerfile.as_deref())
+    file += &table("issues", &[line_unless_empty("labels", &config.issues.labels)]);
+    file += &table("tracker", &[line("repo", &config.tracker.repo)]);
+    file += &table("deliver", &[line("mode", mode)]);
+    file += &table("limits", &[line("run_iterations", config.limits.run_iterations)]);
+    file += &table(
+        "sandbox",
+        &[line("image", &sandbox.image), line("dockerfile", &sandbox.dockerfile), line("allow_hosts", hosts)],
     );
-    file + &line("allow_hosts", Some(hosts.into()))
+    file
+}
+
+/// A line of TOML. It is empty if the value is None, which TOML cannot express.
+fn line(key: &str, value: impl serde::Serialize) -> String {
+    Value::try_from(value).map(|value| format!("{key} = {value}\n")).unwrap_or_default()
+}
+
+fn line_unless_empty(key: &str, values: &[String]) -> String {
+    if values.is_empty() { String::new() } else { line(key, values) }
+}
+
+/// A TOML table, or nothing if all its lines are empty.
+fn table(name: &str, lines: &[String]) -> String {
+    let lines = lines.concat();
+    if lines.is_empty() { lines } else { format!("\n[{name}]\n{lines}") }
 }

@@ -19,43 +19,51 @@ use crate::{
 };
 
 pub async fn status(project: &Project, issue: Option<Number>, json: bool) -> Result<()> {
-    let ((facts, live), prices) = (project.facts().await?, project.config.prices.as_ref());
-    match issue {
-        None if json => terminal::json(&facts.status(live, prices))?,
-        None => terminal::show(&report::status(&facts.status(live, prices))),
-        Some(number) => match facts.detail(number, live, prices).ok_or_else(|| project.no_such_issue(number))? {
-            detail if json => terminal::json(&detail)?,
-            detail => terminal::show(&report::detail(&detail)),
-        },
+    let (facts, live) = project.facts().await?;
+    let prices = project.config.prices.as_ref();
+    if let Some(number) = issue {
+        let detail = facts.detail(number, live, prices).ok_or_else(|| project.no_such_issue(number))?;
+        if json {
+            return terminal::json(&detail);
+        }
+        terminal::show(&report::detail(&detail));
+    } else {
+        let status = facts.status(live, prices);
+        if json {
+            return terminal::json(&status);
+        }
+        terminal::show(&report::status(&status));
     }
     Ok(())
 }
 
 pub async fn logs(project: &Project, number: Number, follow: bool) -> Result<()> {
     let state_dir = project.repository.state_dir();
-    let (transcripts, mut printer, mut offset) =
-        (Transcripts::new(&state_dir), Printer::new(terminal::stdout(), false), 0);
+    let transcripts = Transcripts::new(&state_dir);
     if transcripts.length(number) == 0 && !(follow && store::running(&state_dir)) {
         return Err(user_error(format!("{number} has no transcript"), "see `atoll status`"));
     }
+    let mut printer = Printer::new(terminal::stdout(), false);
+    let mut offset = 0;
     loop {
-        let goes_on = follow && store::running(&state_dir);
-        let (events, next) = transcripts.read(number, offset, 1 << 20)?;
-        let is_read = events.iter().try_for_each(|event| printer.print(event)).and_then(|()| printer.flush()).is_ok();
-        let is_at_end = std::mem::replace(&mut offset, next) == next;
-        if !is_read || is_at_end && !goes_on {
+        // Ask before reading, so that the last lines of a run that ends meanwhile are not missed.
+        let may_grow = follow && store::running(&state_dir);
+        let (events, next_offset) = transcripts.read(number, offset, 1 << 20)?;
+        let printed = events.iter().try_for_each(|event| printer.print(event)).and_then(|()| printer.flush());
+        let is_at_end = next_offset == offset;
+        if printed.is_err() || is_at_end && !may_grow {
             return Ok(());
-        } else if is_at_end {
+        }
+        if is_at_end {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
+        offset = next_offset;
     }
 }
 
 fn acknowledge(what: String, run: Option<Live>) {
-    terminal::say(format!(
-        "{what} {}",
-        if run.is_some() { "The running Atoll takes it from here." } else { "Run `atoll` to go on." }
-    ));
+    let next = if run.is_some() { "The running Atoll takes it from here." } else { "Run `atoll` to go on." };
+    terminal::say(format!("{what} {next}"));
 }
 
 pub async fn retry(project: &Project, number: Number, note: Option<String>) -> Result<()> {
@@ -65,9 +73,10 @@ pub async fn retry(project: &Project, number: Number, note: Option<String>) -> R
 }
 
 pub async fn approve(project: &Project, number: Number) -> Result<()> {
-    let (read, mut approved) = (project.readable_change(number).await?, String::new());
+    let on_branch = project.readable_change(number).await?;
+    let mut approved = String::new();
     let request = |park: Option<&Park>| match park {
-        Some(Park::Protected { paths, objections, fingerprint }) if read.as_ref() == Some(fingerprint) => {
+        Some(Park::Protected { paths, objections, fingerprint }) if on_branch.as_ref() == Some(fingerprint) => {
             approved = text::list(paths.iter().chain(objections.iter().flat_map(|objection| &objection.paths)));
             Ok(Request::Approve { fingerprint: fingerprint.clone() })
         }

@@ -21,7 +21,7 @@ pub fn say(words: impl AsRef<str>) {
     _ = writeln!(std::io::stdout(), "{}", text::printable(words.as_ref()));
 }
 
-/// Prints a report, whose colours go if they are not wanted.
+/// Prints a report. Its colours are removed if stdout is a pipe or `NO_COLOR` is set.
 pub fn show(report: &str) {
     _ = stdout().write_all(report.as_bytes());
 }
@@ -41,7 +41,7 @@ pub fn remark(words: &str) {
     _ = writeln!(std::io::stderr(), "{}", text::printable(words));
 }
 
-pub fn complain(error: &anyhow::Error) {
+pub fn print_error(error: &anyhow::Error) {
     remark(&format!("error: {error:#}"));
 }
 
@@ -49,7 +49,7 @@ pub fn is_interactive() -> bool {
     std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
 }
 
-/// No, where nobody is there to answer.
+/// Asks a yes-or-no question. The answer is no if there is no terminal to ask in.
 pub fn confirm(question: &str) -> bool {
     let mut answer = String::new();
     is_interactive()
@@ -71,7 +71,7 @@ impl EventReaders {
         self.readers.push(std::thread::spawn(|| read(feed)));
     }
 
-    /// For a command whose stdout is not Atoll's to use.
+    /// Prints events on stderr, for a command whose stdout belongs to the program that it runs.
     pub fn on_stderr() -> Self {
         let mut readers = Self::default();
         readers.add(|feed| {
@@ -86,7 +86,11 @@ impl EventReaders {
 impl Drop for EventReaders {
     fn drop(&mut self) {
         self.events.close();
-        self.readers.drain(..).for_each(|reader| _ = reader.join());
+        for reader in self.readers.drain(..) {
+            if reader.join().is_err() {
+                tracing::warn!("a reader of events panicked");
+            }
+        }
     }
 }
 
@@ -107,20 +111,25 @@ pub fn print_some(mut feed: Feed, is_wanted: impl Fn(&EventKind) -> bool) {
 }
 
 pub fn print_json(feed: Feed) {
-    feed.for_each(|event| _ = json(&event));
+    for event in feed {
+        if let Err(error) = json(&event) {
+            tracing::warn!("cannot print an event as JSON: {error:#}");
+        }
+    }
 }
 
 /// The first Ctrl-C or SIGTERM cancels the token, and so does a closed terminal. The second Ctrl-C or SIGTERM ends
-/// the process, and so its sandboxes' links.
+/// the process, and the sandboxes then end because their links close.
 pub fn interruptions(events: &Events) -> Result<CancellationToken> {
     let stop = CancellationToken::new();
-    let (asked, events) = (stop.clone(), events.clone());
+    let stopping = stop.clone();
+    let events = events.clone();
     let mut interrupts = signals()?;
     let hangup = hangup()?;
     tokio::spawn(async move {
         // The live view gets Ctrl-C as a key, and cancels the token itself.
         let has_hung_up = tokio::select! {
-            _ = asked.run_until_cancelled(interrupts.recv()) => false,
+            _ = stopping.run_until_cancelled(interrupts.recv()) => false,
             () = hangup => true,
         };
         events.notice(if has_hung_up {
@@ -128,13 +137,13 @@ pub fn interruptions(events: &Events) -> Result<CancellationToken> {
         } else {
             "Stopping. Interrupt again to stop at once."
         });
-        asked.cancel();
+        stopping.cancel();
         if has_hung_up {
-            // A hangup never counts as an interrupt. It comes twice from a terminal, and with SIGTERM at a logout.
+            // A logout sends SIGTERM along with SIGHUP, so after a hangup it takes two interrupts to stop at once.
             interrupts.recv().await;
         }
         interrupts.recv().await;
-        super::screen::give_back();
+        super::screen::restore_terminal();
         std::process::exit(Exit::INTERRUPTED.0.into());
     });
     Ok(stop)
@@ -153,7 +162,8 @@ fn hangup() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Asking the system takes unsafe code. But a child inherits an ignored signal, so this sees if one survives it.
+/// Asking the system whether SIGHUP is ignored would take unsafe code. A child process inherits that setting, so
+/// this starts a shell that sends itself SIGHUP, and sees whether it survives.
 #[cfg(unix)]
 fn ignores_hangups() -> bool {
     let probe = std::process::Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).env_clear().output();
@@ -168,11 +178,18 @@ fn hangup() -> Result<impl Future<Output = ()>> {
 #[cfg(unix)]
 fn signals() -> Result<tokio::sync::mpsc::Receiver<()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let (sender, receiver) = tokio::sync::mpsc::channel(2);
     tokio::spawn(async move {
-        while tokio::select! { got = interrupt.recv() => got, got = terminate.recv() => got }.is_some() {
-            _ = sender.send(()).await;
+        loop {
+            let received = tokio::select! {
+                received = interrupt.recv() => received,
+                received = terminate.recv() => received,
+            };
+            if received.is_none() || sender.send(()).await.is_err() {
+                return;
+            }
         }
     });
     Ok(receiver)

@@ -4,11 +4,16 @@ use std::{
     ffi::OsStr,
     io::{Seek, Write},
     path::Path,
-    process::Stdio,
+    process::{Output, Stdio},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, bail};
 use tokio::process::{Child, Command};
+
+/// A hook or a file monitor could run a script that an agent has just changed, so every command turns them off.
+const SAFE_SETTINGS: [&str; 6] =
+    ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "submodule.recurse=false"];
 
 pub struct Git {
     command: Command,
@@ -18,13 +23,12 @@ pub struct Git {
 impl Git {
     pub fn new(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let mut git = Command::new("git");
-        // A hook may run a script that an agent has just changed.
-        git.args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "submodule.recurse=false"]);
+        git.args(SAFE_SETTINGS);
         git.args(args).current_dir(folder).env("GIT_TERMINAL_PROMPT", "0").env("GIT_LITERAL_PATHSPECS", "1");
         for inherited in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
             git.env_remove(inherited);
         }
-        // Ctrl-C is for the coordinator, which still needs git to checkpoint.
+        // Ctrl-C must not reach git, because the coordinator still needs it to save checkpoints.
         #[cfg(unix)]
         git.process_group(0);
         git.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -53,44 +57,68 @@ impl Git {
         Ok(self.stdin(file))
     }
 
-    /// Ends it if its future is dropped. Only for commands that hold no lock.
+    /// Kills the process if its future is dropped. Use this only for a command that holds no lock.
     pub fn expendable(mut self) -> Self {
         self.command.kill_on_drop(true);
         self
     }
 
-    /// For a command that reads what a sandbox made. Only Linux can hold it to `memory` bytes.
+    /// Limits the process to `memory` bytes, on Linux only. Use this for a command that reads what a sandbox made.
     pub fn bounded(self, memory: u64) -> Self {
         Self { memory: Some(memory), ..self }.expendable()
     }
 
+    /// Starts the process, and leaves it to the caller to wait for it.
     pub fn spawn(&mut self) -> Result<Child> {
+        tracing::debug!(args = ?self.args(), "git starts");
+        self.start()
+    }
+
+    fn start(&mut self) -> Result<Child> {
         let child = self.command.spawn().context("cannot run git\nhint: install it, and put it on the PATH")?;
         #[cfg(target_os = "linux")]
-        if let Some((limit, pid)) =
-            self.memory.zip(child.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32)))
+        if let Some(limit) = self.memory
+            && let Some(pid) = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32))
         {
             let limit = rustix::process::Rlimit { current: Some(limit), maximum: Some(limit) };
-            _ = rustix::process::prlimit(Some(pid), rustix::process::Resource::Data, limit);
+            if let Err(error) = rustix::process::prlimit(Some(pid), rustix::process::Resource::Data, limit) {
+                tracing::debug!(%error, "cannot limit git's memory");
+            }
         }
         Ok(child)
     }
 
+    /// The arguments that the caller gave.
+    fn args(&self) -> Vec<&OsStr> {
+        self.command.as_std().get_args().skip(SAFE_SETTINGS.len()).collect()
+    }
+
+    /// Runs the command to its end. A status other than 0 is not an error here.
+    pub async fn output(&mut self) -> Result<Output> {
+        let began = Instant::now();
+        let output = self.start()?.wait_with_output().await?;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        tracing::debug!(
+            args = ?self.args(),
+            status = output.status.code(),
+            elapsed = ?began.elapsed(),
+            stderr = (!stderr.is_empty()).then_some(stderr.trim()),
+            "git ended"
+        );
+        Ok(output)
+    }
+
     pub async fn bytes(mut self) -> Result<Vec<u8>> {
-        let output = self.spawn()?.wait_with_output().await?;
+        let output = self.output().await?;
         if !output.status.success() {
-            let verb = self
-                .command
-                .as_std()
-                .get_args()
-                .map(OsStr::to_string_lossy)
-                .find(|arg| !arg.contains(['=', '/']) && !arg.starts_with('-'));
-            bail!("git {} failed: {}", verb.unwrap_or_default(), String::from_utf8_lossy(&output.stderr).trim());
+            let mut args = self.args().into_iter().map(OsStr::to_string_lossy);
+            let verb = args.find(|arg| !arg.contains(['=', '/']) && !arg.starts_with('-')).unwrap_or_default();
+            bail!("git {verb} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
         }
         Ok(output.stdout)
     }
 
-    /// What it printed, without the last line end.
+    /// What the command printed, without the last line end.
     pub async fn text(self) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.bytes().await?).trim_end_matches('\n').to_owned())
     }

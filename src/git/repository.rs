@@ -23,9 +23,8 @@ pub struct Repository {
 
 impl Repository {
     pub async fn discover(folder: &Path) -> Result<Self> {
-        let mut probe =
-            Git::new(folder, ["rev-parse", "--path-format=absolute", "--show-toplevel", "--git-common-dir"]);
-        let places = probe.spawn()?.wait_with_output().await?;
+        let args = ["rev-parse", "--path-format=absolute", "--show-toplevel", "--git-common-dir"];
+        let places = Git::new(folder, args).output().await?;
         let listed = String::from_utf8_lossy(&places.stdout);
         let [root, git_dir] = listed.lines().collect::<Vec<_>>()[..] else {
             let cause = String::from_utf8_lossy(&places.stderr);
@@ -50,7 +49,7 @@ impl Repository {
         self.git_dir.join("atoll")
     }
 
-    /// `key` in lower case, but for a subsection's name.
+    /// The value of a git setting. `key` must be in lower case, except for the name of a subsection.
     pub fn setting(&self, key: &str) -> Option<&str> {
         self.config.get(key).map(String::as_str)
     }
@@ -69,12 +68,13 @@ impl Repository {
     }
 
     pub fn identity(&self) -> Identity {
-        let own = |variable: &str, key| std::env::var(variable).ok().or(self.setting(key).map(str::to_owned));
-        let known =
-            |value: Option<String>, default: &str| value.filter(|value| !value.is_empty()).unwrap_or(default.into());
+        let choose = |variable: &str, key: &str, default: &str| {
+            let value = std::env::var(variable).ok().or(self.setting(key).map(str::to_owned));
+            value.filter(|value| !value.is_empty()).unwrap_or(default.into())
+        };
         Identity {
-            name: known(own("GIT_COMMITTER_NAME", "user.name"), "Atoll"),
-            email: known(own("GIT_COMMITTER_EMAIL", "user.email"), "atoll@localhost"),
+            name: choose("GIT_COMMITTER_NAME", "user.name", "Atoll"),
+            email: choose("GIT_COMMITTER_EMAIL", "user.email", "atoll@localhost"),
         }
     }
 
@@ -83,7 +83,7 @@ impl Repository {
         head.strip_prefix("refs/heads/").map(str::to_owned)
     }
 
-    /// None where there is no such commit.
+    /// Resolves several revisions with one git command. A revision that names no commit gives None.
     pub async fn resolve_all<const N: usize>(&self, revisions: [&str; N]) -> Result<[Option<Commit>; N]> {
         let asked = revisions.map(|revision| format!("{}^{{commit}}\n", revision.replace('\n', " "))).concat();
         let found = self.git(["cat-file", "--batch-check"]).input(asked)?.text().await?;
@@ -118,7 +118,7 @@ impl Repository {
         Ok(path.filter(|path| path.exists()))
     }
 
-    /// Moves or deletes refs of Atoll's own, all or none.
+    /// Moves Atoll's own refs in one transaction. A ref that is given None is deleted.
     pub async fn set_refs(&self, refs: &[(&str, Option<Commit>)]) -> Result<()> {
         let order = |(name, commit): &(&str, Option<Commit>)| match commit {
             Some(commit) => format!("update {name} {commit}\n"),
@@ -142,7 +142,7 @@ impl Repository {
         Ok(())
     }
 
-    /// Whether `path` is kept out of commits: ignored, or there and never added.
+    /// Whether the user keeps `path` out of commits: `tip` lacks it, and it is either ignored or in the checkout.
     pub async fn is_untracked(&self, path: &str, tip: Commit) -> bool {
         let is_ignored = self.git(["check-ignore", "-q", "--", path]).env("GIT_LITERAL_PATHSPECS", "0");
         !self.git(["cat-file", "-e", &format!("{tip}:{path}")]).succeeds().await
@@ -153,7 +153,7 @@ impl Repository {
         self.is_on("commit.gpgsign")
     }
 
-    /// Makes a commit among `objects` with the user's git, which signs it if the user signs.
+    /// Writes a commit into the object folder `objects`. It uses the user's git, which knows how to sign.
     pub async fn commit_tree(
         &self,
         objects: &Path,
@@ -171,9 +171,11 @@ impl Repository {
         git.input(message)?.text().await?.parse()
     }
 
-    /// The user's files as they are now, but for ignored ones, as a commit among `objects`. Their index is untouched.
+    /// Commits the user's current files, except ignored ones, into the object folder `objects`. It works on a copy of
+    /// their index.
     pub async fn commit_current_files(&self, objects: &Path) -> Result<Commit> {
-        let (head, scratch) = (self.head().await?, tempfile::tempdir()?);
+        let head = self.head().await?;
+        let scratch = tempfile::tempdir()?;
         let index = scratch.path().join("index");
         let real_index = self.root.join(self.git(["rev-parse", "--git-path", "index"]).text().await?);
         if let Ok(written) = real_index.metadata().and_then(|file| file.modified()) {

@@ -1,4 +1,4 @@
-//! One coordinator for each repository. The system holds the lock, so it dies with its process.
+//! The lock that allows one coordinator in a repository. The operating system releases it when its process ends.
 
 use std::{
     fs::{File, TryLockError},
@@ -14,7 +14,7 @@ impl Lock {
     pub async fn take(state_dir: &Path) -> Result<Self> {
         std::fs::create_dir_all(state_dir)?;
         let file = File::options().create(true).append(true).open(state_dir.join("lock"))?;
-        // `running` holds it for an instant too.
+        // Try more than once, because `running` in another process takes the lock for an instant to test it.
         for _ in 0..10 {
             match file.try_lock() {
                 Ok(()) => {
@@ -31,6 +31,7 @@ impl Lock {
     }
 }
 
+/// Whether a coordinator holds the lock.
 pub fn running(state_dir: &Path) -> bool {
     File::open(state_dir.join("lock")).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
