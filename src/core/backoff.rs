@@ -1,14 +1,15 @@
-//! What a model provider's refusal means for the whole fleet. It is read from the HTTP reply, never from
-//! an agent's text.
+//! Decides what an error from the model's provider means: for one request, for every agent, or for the run. It goes by
+//! the HTTP reply, and never by an agent's text.
 
 use jiff::{SignedDuration, Timestamp};
 
 /// A reset that is further off than this ends the run.
 const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(24);
+/// The longest wait, in seconds, when the provider does not say how long to wait.
 const LONGEST_GUESS: i64 = 300;
-/// A limit inside a stream names no reset.
+/// The wait after a rate limit that is reported inside a stream, where no header says when it ends.
 const UNSTATED_WAIT: SignedDuration = SignedDuration::from_secs(30);
-const BROKE: Reaction = Reaction::EndRun("says that the account has run out of credit");
+const OUT_OF_CREDIT: Reaction = Reaction::EndRun("says that the account has run out of credit");
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reaction {
@@ -24,8 +25,9 @@ pub enum Reaction {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProviderHistory {
     pub has_answered: bool,
-    /// Waits since it last did, and when the first of them began.
+    /// How often the agents have been paused since the provider last answered.
     pub waits: u32,
+    /// When the first of those pauses began.
     pub since: Option<Timestamp>,
 }
 
@@ -39,20 +41,25 @@ pub fn react(
 ) -> Reaction {
     let waited = history.since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
     let guess = now + SignedDuration::from_secs((1 << history.waits.min(10)).min(LONGEST_GUESS));
-    let says = |signs| says(body, signs);
+    let mentions = |signs| mentions_any(body, signs);
     match status {
         Some(401) => Reaction::EndRun("refused the credential"),
         Some(403) if !history.has_answered => Reaction::EndRun("refused the credential"),
-        Some(400 | 429) if is_broke(body) => BROKE,
-        Some(402) => BROKE,
-        // No wait makes room for these.
-        Some(429) if says(&["Request too large", "required for long context"]) => Reaction::PassOn,
-        Some(429) => match reset(header, now).map_or(guess, |reset| reset.max(now + SignedDuration::from_secs(1))) {
-            until if waited + until.duration_since(now) > LONGEST_WAIT => {
+        Some(400 | 429) if is_out_of_credit(body) => OUT_OF_CREDIT,
+        Some(402) => OUT_OF_CREDIT,
+        // These requests are too large for the account's limit, however long they wait.
+        Some(429) if mentions(&["Request too large", "required for long context"]) => Reaction::PassOn,
+        Some(429) => {
+            let until = match reset_time(header, now) {
+                Some(reset) => reset.max(now + SignedDuration::from_secs(1)),
+                None => guess,
+            };
+            if waited + until.duration_since(now) > LONGEST_WAIT {
                 Reaction::EndRun("has a limit that lasts for over a day")
+            } else {
+                Reaction::WaitUntil(until)
             }
-            until => Reaction::WaitUntil(until),
-        },
+        }
         None if !history.has_answered && history.waits >= 2 => Reaction::EndRun("cannot be reached"),
         None | Some(502..=504 | 529) if waited > SignedDuration::from_hours(1) => {
             Reaction::EndRun("has been down for an hour")
@@ -63,22 +70,25 @@ pub fn react(
     }
 }
 
-/// For an error inside a reply that began with status 200.
+/// Reacts to an error inside a reply that began with status 200.
 pub fn react_in_stream(error: &str, now: Timestamp) -> Reaction {
-    if is_broke(error) {
-        BROKE
-    } else if says(error, &["rate_limit", "too_many_requests", "slow_down", "overloaded", "no_capacity", "quota"]) {
+    if is_out_of_credit(error) {
+        OUT_OF_CREDIT
+    } else if mentions_any(
+        error,
+        &["rate_limit", "too_many_requests", "slow_down", "overloaded", "no_capacity", "quota"],
+    ) {
         Reaction::WaitUntil(now + UNSTATED_WAIT)
     } else {
         Reaction::PassOn
     }
 }
 
-fn says(body: &str, signs: &[&str]) -> bool {
+fn mentions_any(body: &str, signs: &[&str]) -> bool {
     signs.iter().any(|sign| body.contains(sign))
 }
 
-fn is_broke(body: &str) -> bool {
+fn is_out_of_credit(body: &str) -> bool {
     let signs = [
         "insufficient_quota",
         "quota_exceeded",
@@ -89,10 +99,11 @@ fn is_broke(body: &str) -> bool {
         "organization_usage_limit",
     ];
     // Cerebras and Alibaba use the same codes for a throttle.
-    says(body, &signs) && !says(body, &["per minute", "per hour", "#token-limit", "Allocated quota"])
+    mentions_any(body, &signs) && !mentions_any(body, &["per minute", "per hour", "#token-limit", "Allocated quota"])
 }
 
-fn reset(header: impl Fn(&str) -> Option<String>, now: Timestamp) -> Option<Timestamp> {
+/// When the rate limit ends, according to the first header that says so.
+fn reset_time(header: impl Fn(&str) -> Option<String>, now: Timestamp) -> Option<Timestamp> {
     let after = |seconds: f64| now.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
     let number = |name| header(name)?.trim().parse::<f64>().ok();
     let date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(header("retry-after")?).ok();
@@ -132,7 +143,7 @@ mod tests {
     fn an_error_inside_a_stream_counts_as_it_would_outside() {
         let after = |error| react_in_stream(error, Timestamp::UNIX_EPOCH);
         assert_eq!(after(r#"{"type":"overloaded_error"}"#), Reaction::WaitUntil(Timestamp::from_second(30).unwrap()));
-        assert_eq!(after(r#"{"code":"insufficient_quota"}"#), BROKE);
+        assert_eq!(after(r#"{"code":"insufficient_quota"}"#), OUT_OF_CREDIT);
         assert_eq!(after(r#"{"code":"context_length_exceeded"}"#), Reaction::PassOn);
     }
 }

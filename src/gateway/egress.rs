@@ -1,4 +1,4 @@
-//! The proxy that passes `allow_hosts` only, through the user's own proxy if they have one.
+//! The proxy that lets a sandbox reach the hosts in `allow_hosts`, through the user's own proxy if they have one.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -18,6 +18,13 @@ use tokio::net::TcpStream;
 use crate::core::hosts::{self, HostRule, Reach};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+const TUNNEL_BUFFER: usize = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("`allow_hosts` does not allow {needed_rule}")]
+pub struct HostRefused {
+    pub needed_rule: HostRule,
+}
 
 pub struct Egress {
     rules: Vec<HostRule>,
@@ -25,7 +32,7 @@ pub struct Egress {
 }
 
 enum Route {
-    /// The addresses that were checked, so that a second lookup cannot give others.
+    /// Connect to exactly the addresses that were checked, since a second lookup could give others.
     Direct(Vec<SocketAddr>),
     Proxied(Intercept),
 }
@@ -35,22 +42,29 @@ impl Egress {
         Self { rules: rules.to_vec(), proxies: Matcher::from_env() }
     }
 
-    /// A refusal is the rule that would have allowed the request.
-    pub async fn pass(&self, request: Request) -> Result<Response, HostRule> {
+    pub async fn forward(&self, request: Request) -> Result<Response, HostRefused> {
         let is_tunnel = request.method() == Method::CONNECT;
         let host = request.uri().host().unwrap_or_default().to_owned();
         let port = request.uri().port_u16().unwrap_or(if is_tunnel { 443 } else { 80 });
-        let route = self.route(&host, port, is_tunnel).await.ok_or_else(|| HostRule::exactly(&host, port))?;
-        let passed = if is_tunnel { tunnel(request, route).await } else { relay(request, route).await };
-        Ok(passed.with_context(|| format!("cannot reach {host}:{port}")).unwrap_or_else(super::bad_gateway))
+        let Some(route) = self.route(&host, port, is_tunnel).await else {
+            return Err(HostRefused { needed_rule: HostRule::exactly(&host, port) });
+        };
+        let reply = if is_tunnel { tunnel(request, route).await } else { relay(request, route).await };
+        Ok(reply.with_context(|| format!("cannot reach {host}:{port}")).unwrap_or_else(super::bad_gateway))
     }
 
+    /// None if the rules do not allow this host, or one of its addresses.
     async fn route(&self, host: &str, port: u16, is_tunnel: bool) -> Option<Route> {
-        // A name that is not allowed is never looked up: a lookup would carry it out.
-        let reach = Some(hosts::reach(&self.rules, host, port)).filter(|&reach| reach != Reach::Nowhere)?;
+        // A name that is not allowed is never looked up, because the lookup itself could carry data out.
+        let reach = hosts::reach(&self.rules, host, port);
+        if reach == Reach::Nowhere {
+            return None;
+        }
         let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await;
         let addresses: Vec<_> = found.into_iter().flatten().collect();
-        addresses.iter().all(|address| reach.covers(address.ip())).then_some(())?;
+        if !addresses.iter().all(|address| reach.covers(address.ip())) {
+            return None;
+        }
         let uri: Uri = format!("{}://{host}:{port}", if is_tunnel { "https" } else { "http" }).parse().ok()?;
         Some(self.proxies.intercept(&uri).map_or(Route::Direct(addresses), Route::Proxied))
     }
@@ -80,9 +94,13 @@ async fn tunnel(request: Request, route: Route) -> Result<Response> {
         }
     };
     tokio::spawn(async move {
-        if let Ok(inside) = hyper::upgrade::on(request).await {
-            _ = tokio::io::copy_bidirectional_with_sizes(&mut TokioIo::new(inside), &mut outside, 64 << 10, 64 << 10)
-                .await;
+        let copy = async {
+            let mut inside = TokioIo::new(hyper::upgrade::on(request).await?);
+            tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, TUNNEL_BUFFER, TUNNEL_BUFFER).await?;
+            anyhow::Ok(())
+        };
+        if let Err(error) = copy.await {
+            tracing::trace!("a sandbox's tunnel broke: {error:#}");
         }
     });
     Ok(Response::default())
@@ -101,7 +119,9 @@ async fn relay(mut request: Request, route: Route) -> Result<Response> {
             *request.uri_mut() = request.uri().path_and_query().map_or("/", |path| path.as_str()).parse()?
         }
         Route::Proxied(proxy) => {
-            request.headers_mut().extend(proxy.basic_auth().map(|auth| (header::PROXY_AUTHORIZATION, auth.clone())))
+            if let Some(login) = proxy.basic_auth() {
+                request.headers_mut().insert(header::PROXY_AUTHORIZATION, login.clone());
+            }
         }
     }
     Ok(sender.send_request(request).await?.map(Body::new))

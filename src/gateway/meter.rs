@@ -6,7 +6,8 @@ use crate::core::usage::Usage;
 
 const LINE_LIMIT: usize = 8 << 20;
 const BYTES_PER_TOKEN: u64 = 4;
-/// As in Responses: created, in progress, error, failed.
+/// A stream that fails before any output has at most this many events. In OpenAI's Responses they are "created",
+/// "in progress", "error" and "failed".
 const EVENTS_WITHOUT_OUTPUT: u64 = 4;
 
 pub struct Meter {
@@ -44,51 +45,64 @@ impl Meter {
 
     fn read_line(&mut self) {
         let line = std::mem::take(&mut self.line);
-        let Some(json) = (if self.is_stream { line.strip_prefix(b"data:") } else { Some(&line[..]) }) else { return };
+        let json = if self.is_stream { line.strip_prefix(b"data:") } else { Some(&line[..]) };
+        let Some(json) = json else { return };
         self.events += 1;
         let event: Value = serde_json::from_slice(json).unwrap_or_default();
-        let bare = if event["type"] == "error" { &event } else { &Value::Null };
-        if let Some(error) = [&event["error"], &event["response"]["error"], bare].iter().find(|error| error.is_object())
-        {
-            self.error.get_or_insert_with(|| error.to_string());
+        if self.error.is_none() {
+            self.error = error_in(&event).map(Value::to_string);
         }
-        for usage in ["/usage", "/message/usage", "/response/usage"].iter().filter_map(|place| event.pointer(place)) {
-            let sum = |places: &[&str]| {
-                let of = |usage: &Value| {
-                    places.iter().filter_map(|place| usage.pointer(place)?.as_u64()).fold(0, u64::saturating_add)
-                };
-                // Anthropic's totals leave out the compaction that it lists among the iterations.
-                of(usage).max(usage["iterations"].as_array().into_iter().flatten().map(of).fold(0, u64::saturating_add))
-            };
-            // Anthropic counts cached tokens apart from the input, and OpenAI within it. Counts only grow.
-            let input = sum(&["/prompt_tokens"]).max(sum(&[
-                "/input_tokens",
-                "/cache_read_input_tokens",
-                "/cache_creation_input_tokens",
-            ]));
-            let cached = sum(&["/prompt_tokens_details/cached_tokens"])
-                .max(sum(&["/input_tokens_details/cached_tokens", "/cache_read_input_tokens"]));
-            self.seen.input_tokens = self.seen.input_tokens.max(input);
-            self.seen.cached_tokens = self.seen.cached_tokens.max(cached);
-            self.seen.output_tokens =
-                self.seen.output_tokens.max(sum(&["/completion_tokens"]).max(sum(&["/output_tokens"])));
+        for pointer in ["/usage", "/message/usage", "/response/usage"] {
+            if let Some(usage) = event.pointer(pointer) {
+                self.read_usage(usage);
+            }
         }
+    }
+
+    fn read_usage(&mut self, usage: &Value) {
+        // Each API has its own names. Anthropic counts cached tokens apart from the input, and OpenAI within it.
+        let count = |pointers: &[&str]| count_tokens(usage, pointers);
+        let chat_input = count(&["/prompt_tokens"]);
+        let input = count(&["/input_tokens", "/cache_read_input_tokens", "/cache_creation_input_tokens"]);
+        let chat_cached = count(&["/prompt_tokens_details/cached_tokens"]);
+        let cached = count(&["/input_tokens_details/cached_tokens", "/cache_read_input_tokens"]);
+        let chat_output = count(&["/completion_tokens"]);
+        let output = count(&["/output_tokens"]);
+        // A stream may report its usage several times, and each report is a running total.
+        self.seen.input_tokens = self.seen.input_tokens.max(chat_input).max(input);
+        self.seen.cached_tokens = self.seen.cached_tokens.max(chat_cached).max(cached);
+        self.seen.output_tokens = self.seen.output_tokens.max(chat_output).max(output);
     }
 
     /// The usage, and the error that ended the reply. A reply that was cut short, or that names no usage, is
     /// estimated: it was paid for all the same, unless the error came before any output.
     pub fn finish(&mut self) -> (Usage, Option<String>) {
         self.read_line();
+        let mut usage = Usage { requests: 1, ..self.seen };
         let is_free = self.error.is_some() && self.events <= EVENTS_WITHOUT_OUTPUT;
-        let or = |seen, estimate| if seen == 0 && !is_free { estimate } else { seen };
-        let usage = Usage {
-            requests: 1,
-            input_tokens: or(self.seen.input_tokens, self.sent_bytes / BYTES_PER_TOKEN),
-            output_tokens: or(self.seen.output_tokens, self.events),
-            ..self.seen
-        };
+        if !is_free && usage.input_tokens == 0 {
+            usage.input_tokens = self.sent_bytes / BYTES_PER_TOKEN;
+        }
+        if !is_free && usage.output_tokens == 0 {
+            usage.output_tokens = self.events;
+        }
         (usage, self.error.take())
     }
+}
+
+fn error_in(event: &Value) -> Option<&Value> {
+    let nested = [&event["error"], &event["response"]["error"]].into_iter().find(|error| error.is_object());
+    nested.or((event["type"] == "error").then_some(event))
+}
+
+/// Adds up the counts at these JSON pointers.
+fn count_tokens(usage: &Value, pointers: &[&str]) -> u64 {
+    let sum = |usage: &Value| {
+        pointers.iter().filter_map(|pointer| usage.pointer(pointer)?.as_u64()).fold(0, u64::saturating_add)
+    };
+    // Anthropic's totals leave out the compaction that it lists among the iterations.
+    let iterations = usage["iterations"].as_array().into_iter().flatten();
+    sum(usage).max(iterations.map(sum).fold(0, u64::saturating_add))
 }
 
 #[cfg(test)]
@@ -97,7 +111,9 @@ mod tests {
 
     fn tokens(is_stream: bool, reply: &str) -> (u64, u64, u64) {
         let mut meter = Meter::new(is_stream, 400);
-        reply.as_bytes().chunks(7).for_each(|chunk| meter.feed(chunk));
+        for chunk in reply.as_bytes().chunks(7) {
+            meter.feed(chunk);
+        }
         let (usage, _) = meter.finish();
         (usage.input_tokens, usage.cached_tokens, usage.output_tokens)
     }

@@ -8,24 +8,25 @@ mod registry;
 mod request;
 pub mod upstream;
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Result;
 use axum::{
     Router,
     body::Body,
     extract::Request,
-    http::{Method, StatusCode},
+    http::{Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tower::ServiceExt;
 
 use crate::{
-    core::{config::Config, hosts::HostRule},
+    core::{
+        config::Config,
+        hosts::{HostRule, Reach},
+    },
     link,
 };
 
@@ -50,7 +51,7 @@ impl Network {
 /// One sandbox's port.
 pub struct Port {
     network: Arc<Network>,
-    /// The model and the tools. A verifier has none.
+    /// The routes to the model and to Atoll's tools. A verifier's sandbox has none.
     routes: Mutex<Router>,
     refused: Mutex<Vec<HostRule>>,
 }
@@ -61,12 +62,12 @@ impl Port {
     }
 
     pub fn offer(&self, routes: Router) {
-        *self.routes.lock().unwrap_or_else(PoisonError::into_inner) = routes;
+        *self.routes.lock() = routes;
     }
 
     /// The rules that would have allowed what was refused since the last call.
     pub fn take_refusals(&self) -> Vec<HostRule> {
-        std::mem::take(&mut self.refused.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.refused.lock())
     }
 
     pub async fn serve(self: Arc<Self>, connection: link::Stream) {
@@ -75,29 +76,33 @@ impl Port {
             async move { Ok::<_, Infallible>(port.answer(request.map(Body::new)).await) }
         });
         let mut server = hyper::server::conn::http1::Builder::new();
-        _ = server.max_buf_size(128 << 10).serve_connection(TokioIo::new(connection), service).with_upgrades().await;
+        server.max_buf_size(128 << 10);
+        if let Err(error) = server.serve_connection(TokioIo::new(connection), service).with_upgrades().await {
+            tracing::trace!(%error, "a connection from a sandbox broke");
+        }
     }
 
     async fn answer(&self, request: Request) -> Response {
         let is_for_elsewhere = request.uri().authority().is_some_and(|authority| authority != link::PORT);
         if request.method() == Method::CONNECT || is_for_elsewhere {
-            self.network.egress.pass(request).await.unwrap_or_else(|refusal| self.refuse(refusal))
+            self.network.egress.forward(request).await.unwrap_or_else(|refused| self.refuse(refused.needed_rule))
         } else if request.uri().path().starts_with(registry::PREFIX) {
-            self.network.registries.pass(request).await.unwrap_or_else(bad_gateway)
+            self.network.registries.forward(request).await.unwrap_or_else(bad_gateway)
         } else {
-            let routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let routes = self.routes.lock().clone();
             routes.oneshot(request).await.into_response()
         }
     }
 
     fn refuse(&self, rule: HostRule) -> Response {
         let advice = advice(std::slice::from_ref(&rule));
-        let mut refused = self.refused.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut refused = self.refused.lock();
         if refused.len() < REFUSAL_LIMIT && !refused.contains(&rule) {
+            tracing::debug!(host = %rule, "a sandbox may not reach this host");
             refused.push(rule);
         }
         let mut response = (StatusCode::FORBIDDEN, format!("{advice}\n")).into_response();
-        // Of a refused tunnel, most clients show only the status line.
+        // When a tunnel is refused, most clients show only the status line, so the advice goes there too.
         if let Ok(reason) = hyper::ext::ReasonPhrase::try_from(advice) {
             response.extensions_mut().insert(reason);
         }
@@ -111,15 +116,20 @@ pub fn advice(refused: &[HostRule]) -> String {
     format!("The sandbox refused a connection. To allow it, add to [sandbox] in atoll.toml: allow_hosts = [{hosts}]")
 }
 
-/// Whether none of these exact rules would open the user's own network.
+/// Whether all these hosts have only public addresses, so that allowing them would not open the user's own network.
 pub async fn are_public(rules: &[HostRule]) -> bool {
     let is_public = async |rule: &HostRule| {
         let found = tokio::net::lookup_host((rule.host(), 0)).await;
-        found.into_iter().flatten().all(|address| crate::core::hosts::Reach::Public.covers(address.ip()))
+        found.into_iter().flatten().all(|address| Reach::Public.covers(address.ip()))
     };
     futures::future::join_all(rules.iter().map(is_public)).await.into_iter().all(|is_public| is_public)
 }
 
+fn content_type(reply: &reqwest::Response) -> &str {
+    reply.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
 fn bad_gateway(error: anyhow::Error) -> Response {
+    tracing::debug!("a sandbox's request failed: {error:#}");
     (StatusCode::BAD_GATEWAY, format!("Atoll: {error:#}\n")).into_response()
 }

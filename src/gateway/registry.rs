@@ -30,37 +30,42 @@ struct Route {
 
 impl Registries {
     pub fn new(config: &Config) -> Result<Self> {
-        let route = |(name, registry): (&String, &Registry)| {
+        let mut routes = BTreeMap::new();
+        for (name, registry) in &config.registries {
             let token = secret_from(&registry.token_env, &format!("the registry {name}"))?;
             // reqwest drops the credential from a redirect to another host, such as a registry's file store.
-            Ok((name.clone(), Route { registry: registry.clone(), token, client: client().build()? }))
-        };
-        config.registries.iter().map(route).collect::<Result<_>>().map(Self)
+            routes.insert(name.clone(), Route { registry: registry.clone(), token, client: client().build()? });
+        }
+        Ok(Self(routes))
     }
 
-    pub async fn pass(&self, request: Request) -> Result<Response> {
+    pub async fn forward(&self, request: Request) -> Result<Response> {
         let rest = &request.uri().path()[PREFIX.len()..];
         let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
         let Route { registry, token, client } = self.0.get(name).context("there is no such registry")?;
         let base = format!("{}/", registry.url);
         let mut url = reqwest::Url::parse(&format!("{base}{path}"))?;
         url.set_query(request.uri().query());
-        let climbs = path.to_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/").contains("../");
-        if ![Method::GET, Method::HEAD].contains(request.method()) || !url.as_str().starts_with(&base) || climbs {
-            return Ok((StatusCode::FORBIDDEN, "Atoll: this route only reads, and only under the registry's URL\n")
-                .into_response());
+        let decoded_path = path.to_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
+        let is_under_base = url.as_str().starts_with(&base) && !decoded_path.contains("../");
+        let is_read = [Method::GET, Method::HEAD].contains(request.method());
+        if !is_read || !is_under_base {
+            let message = "Atoll: this route only reads, and only under the registry's URL\n";
+            return Ok((StatusCode::FORBIDDEN, message).into_response());
         }
         let mut outbound = client.request(request.method().clone(), url);
         for name in [header::ACCEPT, header::USER_AGENT] {
-            outbound =
-                request.headers().get_all(&name).iter().fold(outbound, |outbound, value| outbound.header(&name, value));
+            for value in request.headers().get_all(&name) {
+                outbound = outbound.header(&name, value);
+            }
         }
         let outbound = match &registry.username {
             Some(user) => outbound.basic_auth(user, Some(token.expose_secret())),
             None => outbound.bearer_auth(token.expose_secret()),
         };
         let reply = outbound.send().await.map_err(reqwest::Error::without_url)?;
-        let kind = reply.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+        tracing::debug!(registry = name, path, status = reply.status().as_u16(), "a registry answered");
+        let kind = super::content_type(&reply);
         let is_index = kind.contains("json") || kind.contains("html") || reply.url().path().ends_with("/config.json");
         let response = Response::builder().status(reply.status()).header(header::CONTENT_TYPE, kind);
         if !reply.status().is_success() {

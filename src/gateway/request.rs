@@ -1,12 +1,14 @@
 //! What a sandbox may ask of the model. A provider that searches the web or calls a remote tool for the
 //! agent would be a way out of the sandbox, so those features are taken out.
 
+use anyhow::{Context, Result, ensure};
 use axum::http::{HeaderMap, Method};
 use serde_json::{Value, json};
 
 use crate::core::config::ProviderKind;
 
 pub const ACCOUNT: &str = "/copilot_internal/user";
+/// The fields of a request that make the provider search, fetch or run something.
 const REMOTE_FIELDS: [&str; 9] = [
     "web_search_options",
     "search_parameters",
@@ -32,6 +34,7 @@ const LOCAL_TOOLS: [&str; 11] = [
     "computer",
     "allowed_tools",
 ];
+/// A header is forwarded only if its name starts with one of these.
 const HEADERS: [&str; 16] = [
     "accept",
     "user-agent",
@@ -55,12 +58,13 @@ const HEADERS: [&str; 16] = [
 pub enum Endpoint {
     /// It spends tokens.
     Generate,
+    /// It lists models or counts tokens, which costs nothing.
     Free,
     /// Copilot's account, which names the host of the other endpoints.
     Account,
 }
 
-/// What a path under `/model` is, and that path at the provider. Nothing else is forwarded.
+/// Finds the endpoint for a path under `/model`, and its path at the provider. None if it must not be forwarded.
 pub fn endpoint(kind: ProviderKind, method: &Method, path: &str) -> Option<(Endpoint, String)> {
     let path = path.strip_prefix("/v1").unwrap_or(path);
     let endpoint = match (method.as_str(), path) {
@@ -99,25 +103,26 @@ pub fn ask_for_effort(path: &str, body: &mut Value, effort: &str) {
     }
 }
 
-/// Takes the provider's own web and remote tools out. A model that always searches is refused, unless it
-/// is the one that the user `chose`.
-pub fn confine(body: &mut Value, chose: Option<&str>) -> Result<(), String> {
+/// Removes the provider's own web search and remote tools. A model that always searches is refused, unless the user
+/// chose it.
+pub fn remove_remote_features(body: &mut Value, chosen_model: Option<&str>) -> Result<()> {
     let model = body["model"].as_str().unwrap_or_default().to_lowercase();
     let searches = ["search", ":online", "sonar", "compound"].iter().any(|word| model.contains(word));
-    if searches && !chose.is_some_and(|chose| chose.eq_ignore_ascii_case(&model)) {
-        return Err(format!("{model} searches the web, which the sandbox does not allow"));
-    }
-    let fields = body.as_object_mut().ok_or("the request is not a JSON object")?;
-    let had_tools = fields.contains_key("tools");
+    let is_chosen = chosen_model.is_some_and(|chosen| chosen.eq_ignore_ascii_case(&model));
+    ensure!(!searches || is_chosen, "{model} searches the web, which the sandbox does not allow");
+    let fields = body.as_object_mut().context("the request is not a JSON object")?;
     fields.retain(|name, _| !REMOTE_FIELDS.contains(&name.as_str()));
-    strip(body);
-    if let Some(fields) = body.as_object_mut().filter(|fields| had_tools && fields["tools"] == json!([])) {
+    remove_nested(body);
+    // Providers refuse an empty list of tools, and settings for tools that are not there.
+    if let Some(fields) = body.as_object_mut()
+        && fields.get("tools") == Some(&json!([]))
+    {
         fields.retain(|name, _| !["tools", "tool_choice", "parallel_tool_calls"].contains(&name.as_str()));
     }
     Ok(())
 }
 
-fn is_local(tool: &Value) -> bool {
+fn is_local_tool(tool: &Value) -> bool {
     tool.get("type").is_none_or(|kind| {
         let kind = kind.as_str().unwrap_or("?");
         LOCAL_TOOLS.iter().any(|local| kind.starts_with(local))
@@ -125,8 +130,8 @@ fn is_local(tool: &Value) -> bool {
     })
 }
 
-/// The address in a content block that the provider would fetch.
-fn fetches(block: &Value) -> bool {
+/// Whether a content block has an address that the provider would fetch.
+fn has_remote_url(block: &Value) -> bool {
     let places = [
         "/image_url",
         "/image_url/url",
@@ -140,11 +145,14 @@ fn fetches(block: &Value) -> bool {
     block.get("type").is_some() && places.iter().filter_map(|place| block.pointer(place)?.as_str()).any(is_remote)
 }
 
-fn strip(value: &mut Value) {
+/// Removes remote tools, and blocks with a remote address, at any depth.
+fn remove_nested(value: &mut Value) {
     match value {
         Value::Array(items) => {
-            items.retain(|item| !fetches(item));
-            items.iter_mut().for_each(strip);
+            items.retain(|item| !has_remote_url(item));
+            for item in items {
+                remove_nested(item);
+            }
         }
         Value::Object(fields) => {
             let is_call = fields.get("type").is_some_and(|kind| kind == "tool_use");
@@ -154,11 +162,13 @@ fn strip(value: &mut Value) {
                     ("parameters" | "input_schema" | "schema", _) => {}
                     ("input", _) if is_call => {}
                     ("tools", Value::Array(tools)) => {
-                        tools.retain(is_local);
-                        tools.iter_mut().for_each(strip);
+                        tools.retain(is_local_tool);
+                        for tool in tools {
+                            remove_nested(tool);
+                        }
                     }
-                    (_, field) if fetches(field) => *field = Value::Null,
-                    (_, field) => strip(field),
+                    (_, field) if has_remote_url(field) => *field = Value::Null,
+                    (_, field) => remove_nested(field),
                 }
             }
         }
@@ -191,8 +201,8 @@ mod tests {
                 inline,
             ]}],
         });
-        confine(&mut body, None).unwrap();
+        remove_remote_features(&mut body, None).unwrap();
         assert_eq!(body, json!({"model": "m", "tools": [{"name": "Bash"}], "messages": [{"content": [inline]}]}));
-        assert!(confine(&mut json!({"model": "m:online"}), Some("m")).is_err());
+        assert!(remove_remote_features(&mut json!({"model": "m:online"}), Some("m")).is_err());
     }
 }

@@ -6,10 +6,14 @@ use anyhow::Result;
 use reqwest::RequestBuilder;
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::core::{
-    config::{AgentKind, Config, Provider, ProviderKind, WireApi},
-    secrets,
-    user_error::user_error,
+use crate::{
+    core::{
+        config::{AgentKind, Config, Provider, ProviderKind, WireApi},
+        secrets,
+        user_error::user_error,
+    },
+    env::variable,
+    logging,
 };
 
 const SUBSCRIPTION_TOKEN: &str = "CLAUDE_CODE_OAUTH_TOKEN";
@@ -17,9 +21,10 @@ const SUBSCRIPTION_TOKEN: &str = "CLAUDE_CODE_OAUTH_TOKEN";
 pub struct Upstream {
     pub kind: ProviderKind,
     pub wire_api: Option<WireApi>,
-    /// What comes before `/chat/completions` or `/messages`. For Copilot, GitHub's API, which names the rest.
+    /// The address before `/chat/completions` or `/messages`. For Copilot it is GitHub's API, whose account endpoint
+    /// names the address of the models.
     pub base: String,
-    /// None for a server of the user's own that asks for none.
+    /// None if the user's own server needs no key.
     key: Option<SecretString>,
     /// Where the key came from, to name when it is refused.
     pub key_source: String,
@@ -31,13 +36,14 @@ pub fn client() -> reqwest::ClientBuilder {
         .user_agent(concat!("atoll/", env!("CARGO_PKG_VERSION")))
 }
 
-fn variable(name: &str) -> Option<SecretString> {
-    crate::env::variable(name).map(SecretString::from)
-}
-
+/// Reads a credential from the variable `name`, and keeps it out of the log.
 pub fn secret_from(name: &str, purpose: &str) -> Result<SecretString> {
-    let hint = format!("export {name}; it stays outside the sandbox");
-    variable(name).ok_or_else(|| user_error(format!("{name} is not set, and {purpose} needs it"), hint))
+    let Some(secret) = variable(name) else {
+        let hint = format!("export {name}; it stays outside the sandbox");
+        return Err(user_error(format!("{name} is not set, and {purpose} needs it"), hint));
+    };
+    logging::register_secret(&secret);
+    Ok(secret.into())
 }
 
 impl Upstream {
@@ -55,31 +61,11 @@ impl Upstream {
             (None, AgentKind::Codex) => usual(ProviderKind::Openai),
         };
         check_pairing(config, provider.kind)?;
-        let own = provider.base_url.as_ref().map(|url| url.as_str());
-        let (base, usual_variable) = match provider.kind {
-            ProviderKind::Openai => (own.unwrap_or("https://api.openai.com/v1").to_owned(), "OPENAI_API_KEY"),
-            ProviderKind::Anthropic => {
-                let subscribed = variable("ANTHROPIC_API_KEY").is_none() && variable(SUBSCRIPTION_TOKEN).is_some();
-                let base = format!("{}/v1", own.unwrap_or("https://api.anthropic.com").trim_end_matches("/v1"));
-                (
-                    base,
-                    if subscribed && config.agent.kind == AgentKind::Claude {
-                        SUBSCRIPTION_TOKEN
-                    } else {
-                        "ANTHROPIC_API_KEY"
-                    },
-                )
-            }
-            ProviderKind::Azure => {
-                let none = || user_error("an Azure provider needs `base_url`", "set it to your resource's endpoint");
-                (
-                    format!("{}/openai/v1", own.ok_or_else(none)?.trim_end_matches("/v1").trim_end_matches("/openai")),
-                    "AZURE_OPENAI_API_KEY",
-                )
-            }
-            ProviderKind::Copilot => (own.unwrap_or("https://api.github.com").to_owned(), "COPILOT_GITHUB_TOKEN"),
+        let base = base_url(&provider)?;
+        let mut key_source = match &provider.api_key_env {
+            Some(name) => name.clone(),
+            None => default_key_variable(provider.kind, config.agent.kind).into(),
         };
-        let mut key_source = provider.api_key_env.clone().unwrap_or(usual_variable.into());
         let key = match provider.kind {
             _ if provider.api_key_env.is_some() => Some(secret_from(&key_source, "the model")?),
             ProviderKind::Copilot if variable(&key_source).is_none() => {
@@ -88,11 +74,8 @@ impl Upstream {
                 let hint =
                     "run `gh auth login`, export GH_TOKEN, or set [provider] in atoll.toml to use a key of your own";
                 key_source = "your GitHub login".into();
-                Some(
-                    github_login(&host)
-                        .await
-                        .ok_or_else(|| user_error("Copilot needs a GitHub login, and none was found", hint))?,
-                )
+                let token = github_login(&host).await;
+                Some(token.ok_or_else(|| user_error("Copilot needs a GitHub login, and none was found", hint))?)
             }
             // A key for the provider itself is never sent to another server unless `api_key_env` says so.
             ProviderKind::Openai | ProviderKind::Anthropic if !secrets::is_own_service(&provider) => {
@@ -117,12 +100,40 @@ impl Upstream {
         }
     }
 
-    /// Providers quote a key that they refuse.
+    /// Removes the key from a provider's message, since providers quote a key that they refuse.
     pub fn redact(&self, text: &str) -> String {
         self.key.as_ref().map_or_else(|| text.to_owned(), |key| text.replace(key.expose_secret(), "[the key]"))
     }
 }
 
+fn base_url(provider: &Provider) -> Result<String> {
+    let configured = provider.base_url.as_ref().map(|url| url.as_str());
+    Ok(match provider.kind {
+        ProviderKind::Openai => configured.unwrap_or("https://api.openai.com/v1").to_owned(),
+        ProviderKind::Copilot => configured.unwrap_or("https://api.github.com").to_owned(),
+        ProviderKind::Anthropic => {
+            format!("{}/v1", configured.unwrap_or("https://api.anthropic.com").trim_end_matches("/v1"))
+        }
+        ProviderKind::Azure => {
+            let missing = || user_error("an Azure provider needs `base_url`", "set it to your resource's endpoint");
+            let resource = configured.ok_or_else(missing)?.trim_end_matches("/v1").trim_end_matches("/openai");
+            format!("{resource}/openai/v1")
+        }
+    })
+}
+
+fn default_key_variable(provider: ProviderKind, agent: AgentKind) -> &'static str {
+    let has_only_subscription = || variable("ANTHROPIC_API_KEY").is_none() && variable(SUBSCRIPTION_TOKEN).is_some();
+    match provider {
+        ProviderKind::Openai => "OPENAI_API_KEY",
+        ProviderKind::Anthropic if agent == AgentKind::Claude && has_only_subscription() => SUBSCRIPTION_TOKEN,
+        ProviderKind::Anthropic => "ANTHROPIC_API_KEY",
+        ProviderKind::Azure => "AZURE_OPENAI_API_KEY",
+        ProviderKind::Copilot => "COPILOT_GITHUB_TOKEN",
+    }
+}
+
+/// Refuses an agent that cannot work with this kind of provider, or with its own settings.
 fn check_pairing(config: &Config, provider: ProviderKind) -> Result<()> {
     let agent = &config.agent;
     let (what, hint) = match (agent.kind, provider) {

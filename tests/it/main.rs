@@ -14,6 +14,7 @@ mod exec;
 mod gateway;
 mod input;
 mod kubernetes;
+mod logging;
 mod own_work;
 mod promises;
 mod repositories;
