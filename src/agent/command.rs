@@ -22,25 +22,26 @@ impl Agent for Command {
         let mut command = self.launcher.command(&self.setup.program);
         command.args(self.setup.agent.command.iter().skip(1));
         command.env("ATOLL_ISSUE", iteration.issue.0.to_string()).env("ATOLL_ITERATION", iteration.number.to_string());
-        command
-            .env("ATOLL_TOOLS_URL", tools_url())
-            .envs(self.setup.agent.model.iter().map(|model| ("ATOLL_MODEL", model)));
+        command.env("ATOLL_TOOLS_URL", tools_url());
+        if let Some(model) = &self.setup.agent.model {
+            command.env("ATOLL_MODEL", model);
+        }
         if self.setup.provider.is_some() {
             command.env("OPENAI_BASE_URL", model_url() + "/v1").env("ANTHROPIC_BASE_URL", model_url());
             command.env("OPENAI_API_KEY", PLACEHOLDER_KEY).env("ANTHROPIC_API_KEY", PLACEHOLDER_KEY);
         }
-        let mut conversation = self.launcher.converse(&mut command, &iteration.prompt, &sink)?;
-        let mut said = String::new();
-        while let Some(line) = conversation.line().await {
-            sink.say(Stream::Text, &line).await;
-            said += &line;
-            if said.len() > 2 * TEXT_LIMIT {
-                said = text::tail(&said, TEXT_LIMIT).into_owned();
+        let mut process = self.launcher.spawn_agent(&mut command, &iteration.prompt, &sink)?;
+        let mut output = String::new();
+        while let Some(line) = process.next_line().await {
+            sink.send_text(Stream::Text, &line).await;
+            output += &line;
+            if output.len() > 2 * TEXT_LIMIT {
+                output = text::tail(&output, TEXT_LIMIT).into_owned();
             }
         }
-        conversation.end().await?;
-        // An echo of the prompt is not the agent's own word.
-        Ok(said.replace(iteration.prompt.trim(), ""))
+        process.wait().await?;
+        // The prompt contains the completion marker, so an echo of it must not count as the agent's own text.
+        Ok(output.replace(iteration.prompt.trim(), ""))
     }
 
     fn rest(&mut self, _finished: bool) {

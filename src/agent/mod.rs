@@ -5,11 +5,12 @@ mod codex;
 mod command;
 mod copilot;
 pub mod process;
+mod stream;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use process::Launcher;
-use serde_json::Value;
+use stream::Update;
 use tokio::sync::mpsc;
 
 use crate::{
@@ -17,9 +18,14 @@ use crate::{
     link::{AgentSetup, Iteration, PORT, Report},
 };
 
+/// The most bytes of text in one report, and of one tool's output.
+const TEXT_LIMIT: usize = 256 << 10;
+const TOOL_OUTPUT_LIMIT: usize = 2000;
+
 #[async_trait]
 pub trait Agent: Send {
-    /// Runs one iteration, and returns the agent's own final text. An error's words follow "the agent".
+    /// Runs one iteration, and returns the agent's own final text. An error's message continues a sentence that starts
+    /// with "the agent".
     async fn turn(&mut self, iteration: &Iteration, sink: OutputSink) -> Result<String>;
 
     /// Ends every process that the turn started. `finished` is false if it failed or was cut short.
@@ -55,35 +61,36 @@ impl OutputSink {
         Self { reports, tools_running: 0 }
     }
 
-    async fn say(&self, stream: Stream, text: &str) {
+    async fn send_updates(&mut self, updates: impl IntoIterator<Item = Update>) {
+        for update in updates {
+            match update {
+                Update::Text(text) => self.send_text(Stream::Text, &text).await,
+                Update::Reasoning(text) => self.send_text(Stream::Reasoning, &text).await,
+                Update::ToolStarted(summary) => {
+                    self.send_text(Stream::Tool, &format!("{summary}\n")).await;
+                    self.tools_running += 1;
+                    self.send(Report::ToolsRunning(self.tools_running)).await;
+                }
+                Update::ToolEnded(output) => {
+                    if !output.trim().is_empty() {
+                        let end = text::tail(output.trim_end(), TOOL_OUTPUT_LIMIT);
+                        self.send_text(Stream::Output, &format!("{end}\n")).await;
+                    }
+                    self.tools_running = self.tools_running.saturating_sub(1);
+                    self.send(Report::ToolsRunning(self.tools_running)).await;
+                }
+            }
+        }
+    }
+
+    async fn send_text(&self, stream: Stream, text: &str) {
         if !text.is_empty() {
-            _ = self.reports.send(Report::Agent { stream, text: text::head(text, 256 << 10).into() }).await;
+            self.send(Report::Agent { stream, text: text::head(text, TEXT_LIMIT).into() }).await;
         }
     }
 
-    /// Streamed text has no line end of its own, and would run into the next message, or into its own retry.
-    async fn end_message(&self) {
-        self.say(Stream::Text, "\n").await;
+    async fn send(&self, report: Report) {
+        // This fails only after the iteration was stopped, when nobody wants its output any more.
+        _ = self.reports.send(report).await;
     }
-
-    async fn tool_started(&mut self, name: &str, input: &Value) {
-        let name = name.trim_start_matches("mcp__atoll__").trim_start_matches("atoll-");
-        let gist = ["command", "path", "file_path", "pattern"].iter().find_map(|key| input[key].as_str());
-        let gist = gist.or(input.as_str()).map_or_else(|| input.to_string(), str::to_owned);
-        self.say(Stream::Tool, &format!("{name} {}\n", text::head(&text::one_line(&gist), 300))).await;
-        self.tools_running += 1;
-        _ = self.reports.send(Report::ToolsRunning(self.tools_running)).await;
-    }
-
-    async fn tool_ended(&mut self, output: &str) {
-        if !output.trim().is_empty() {
-            self.say(Stream::Output, &format!("{}\n", text::tail(output.trim_end(), 2000))).await;
-        }
-        self.tools_running = self.tools_running.saturating_sub(1);
-        _ = self.reports.send(Report::ToolsRunning(self.tools_running)).await;
-    }
-}
-
-fn str_at<'a>(value: &'a Value, pointer: &str) -> &'a str {
-    value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }

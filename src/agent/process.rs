@@ -15,7 +15,7 @@ use nix::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWriteExt},
-    process::{Child, Command},
+    process::{Child, ChildStderr, ChildStdout, Command},
     sync::mpsc,
 };
 use tokio_util::{
@@ -29,7 +29,8 @@ use crate::{
     link::{BUNDLE, PORT, WORKTREE},
 };
 
-/// Processes inherit this variable, so it finds even those that leave their process group.
+/// Marks a family: the processes that one launcher started, and all their descendants. They inherit this variable, so
+/// it finds even those that leave their process group.
 const FAMILY: &str = "ATOLL_FAMILY";
 const PROXY: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 const CERTIFICATES: [&str; 7] = [
@@ -51,22 +52,25 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(users_own: BTreeMap<String, String>) -> Self {
+    pub fn new(user_variables: BTreeMap<String, String>) -> Self {
         let inherited = |name| std::env::var(name).unwrap_or_default();
         let mut variables = BTreeMap::new();
-        let mut set =
-            |names: &[&str], value: String| variables.extend(names.iter().map(|&name| (name.into(), value.clone())));
+        let mut set = |names: &[&str], value: String| {
+            for &name in names {
+                variables.insert(name.into(), value.clone());
+            }
+        };
         set(&PROXY, format!("http://{PORT}"));
         set(&["NO_PROXY", "no_proxy"], "localhost,127.0.0.1,::1".into());
         set(&CERTIFICATES, format!("{BUNDLE}/ca.pem"));
         set(&["APT_CONFIG"], format!("{BUNDLE}/apt.conf"));
-        // Where pip and the like put programs for a user who is not root.
+        // pip and similar tools install programs in `~/.local/bin` for a user who is not root.
         set(&["PATH"], format!("{}/.local/bin:{}", inherited("HOME"), inherited("PATH")));
-        variables.extend(users_own);
+        variables.extend(user_variables);
         Self { variables, family: String::new() }
     }
 
-    /// A launcher for a family of its own.
+    /// A launcher with the same variables and a new family, whose processes can be killed without touching others.
     pub fn apart(&self) -> Self {
         static FAMILIES: AtomicU64 = AtomicU64::new(0);
         let family = format!("{}-{}", std::process::id(), FAMILIES.fetch_add(1, Ordering::Relaxed));
@@ -83,7 +87,8 @@ impl Launcher {
     pub fn spawn(&self, command: &mut Command) -> Result<Child> {
         let program = command.as_std().get_program().display().to_string();
         let child = command.spawn().with_context(|| format!("could not start `{program}`"))?;
-        // When memory runs out, the worker should be the last to go, so that it can say what happened.
+        // When memory runs out, the kernel should kill this child and not the worker, which must report what happened.
+        // The write fails if the child has already exited.
         if let Some(pid) = child.id() {
             _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
         }
@@ -95,76 +100,100 @@ impl Launcher {
     }
 
     pub fn kill_all_but(&self, spared: Option<u32>) {
-        let mark = format!("{FAMILY}={}", self.family);
-        let is_ours = |pid: &i32| {
-            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            spared != Some(*pid as u32)
-                && environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
-        };
-        // One may fork while the others are being killed.
+        // A process may fork while the others are being killed, so look again until none is left.
         for _ in 0..200 {
-            let all = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-            let ours: Vec<_> =
-                all.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_ours).collect();
-            if ours.is_empty() {
+            let mut members = self.family_members();
+            members.retain(|pid| spared != Some(pid.as_raw() as u32));
+            if members.is_empty() {
                 return;
             }
-            for pid in ours.into_iter().map(Pid::from_raw) {
-                _ = (killpg(pid, Signal::SIGKILL), kill(pid, Signal::SIGKILL));
+            for pid in members {
+                // These fail for a process that leads no group, or that has just exited.
+                _ = killpg(pid, Signal::SIGKILL);
+                _ = kill(pid, Signal::SIGKILL);
             }
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
     }
 
+    fn family_members(&self) -> Vec<Pid> {
+        let mark = format!("{FAMILY}={}", self.family);
+        let is_member = |pid: &i32| {
+            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
+        };
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(is_member).map(Pid::from_raw).collect()
+    }
+
     /// Starts an agent's program with `prompt` on its stdin. Its stderr goes to `sink`.
-    pub fn converse(&self, command: &mut Command, prompt: &str, sink: &OutputSink) -> Result<Conversation> {
+    pub fn spawn_agent(&self, command: &mut Command, prompt: &str, sink: &OutputSink) -> Result<AgentProcess> {
         let mut child = self.spawn(command)?;
-        let (mut stdin, prompt) = (child.stdin.take().context("has no stdin")?, prompt.to_owned());
+        let mut stdin = child.stdin.take().context("has no stdin")?;
+        let stdout = child.stdout.take().context("has no stdout")?;
+        let stderr = child.stderr.take().context("has no stderr")?;
+        let prompt = prompt.to_owned();
         tokio::spawn(async move { stdin.write_all(prompt.as_bytes()).await });
-        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("has no output")?;
+
         let (line_sender, lines) = mpsc::channel(16);
-        let (launcher, sink) = (self.clone(), sink.clone());
-        let ending = tokio::spawn(async move {
-            let mut last_words = String::new();
-            let complain = async {
-                let mut complaints = lines_of(stderr);
-                while let Some(line) = complaints.next().await {
-                    sink.say(event::Stream::Output, &line).await;
-                    last_words = text::tail(&(std::mem::take(&mut last_words) + &line), 500).into_owned();
-                }
+        let launcher = self.clone();
+        let sink = sink.clone();
+        let exit = tokio::spawn(async move {
+            let wait = async {
+                let status = child.wait().await;
+                // Any process that the agent left running would keep the pipes open.
+                launcher.kill_all();
+                status
             };
-            let relay = async move {
-                let mut lines = lines_of(stdout);
-                while let Some(line) = lines.next().await {
-                    _ = line_sender.send(line).await;
-                }
-            };
-            // What it left running would keep the pipes open.
-            let wait = async { (child.wait().await, launcher.kill_all()).0 };
-            match code(tokio::join!(wait, relay, complain).0?) {
+            let (status, (), stderr_tail) =
+                tokio::join!(wait, forward_stdout(stdout, line_sender), forward_stderr(stderr, &sink));
+            match code(status?) {
                 0 => Ok(()),
-                code if last_words.trim().is_empty() => bail!("exited with status {code}"),
-                code => bail!("exited with status {code}: {}", text::one_line(&last_words)),
+                code if stderr_tail.trim().is_empty() => bail!("exited with status {code}"),
+                code => bail!("exited with status {code}: {}", text::one_line(&stderr_tail)),
             }
         });
-        Ok(Conversation { lines, ending: AbortOnDropHandle::new(ending) })
+        Ok(AgentProcess { lines, exit: AbortOnDropHandle::new(exit) })
     }
 }
 
-pub struct Conversation {
+/// An agent's running program. Dropping it kills the program.
+pub struct AgentProcess {
     lines: mpsc::Receiver<String>,
-    ending: AbortOnDropHandle<Result<()>>,
+    exit: AbortOnDropHandle<Result<()>>,
 }
 
-impl Conversation {
+impl AgentProcess {
     /// The next line of its stdout, with the line's end.
-    pub async fn line(&mut self) -> Option<String> {
+    pub async fn next_line(&mut self) -> Option<String> {
         self.lines.recv().await
     }
 
-    pub async fn end(self) -> Result<()> {
-        self.ending.await?
+    /// Waits for the program to exit. A status other than 0 is an error.
+    pub async fn wait(self) -> Result<()> {
+        self.exit.await?
     }
+}
+
+async fn forward_stdout(stdout: ChildStdout, sender: mpsc::Sender<String>) {
+    let mut lines = lines_of(stdout);
+    while let Some(line) = lines.next().await {
+        // Keep reading even if nobody listens, so that the program does not block on a full pipe.
+        _ = sender.send(line).await;
+    }
+}
+
+/// Sends stderr to `sink`, and returns the end of it.
+async fn forward_stderr(stderr: ChildStderr, sink: &OutputSink) -> String {
+    let mut tail = String::new();
+    let mut lines = lines_of(stderr);
+    while let Some(line) = lines.next().await {
+        sink.send_text(event::Stream::Output, &line).await;
+        tail += &line;
+        tail = text::tail(&tail, 500).into_owned();
+    }
+    tail
 }
 
 fn lines_of(pipe: impl AsyncRead + Send + 'static) -> BoxStream<'static, String> {

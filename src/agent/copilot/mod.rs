@@ -1,6 +1,8 @@
 //! GitHub Copilot, through its SDK. The runtime is slow to start, so one process serves all of an issue's
 //! turns, each in a session of its own.
 
+mod parser;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -11,10 +13,11 @@ use github_copilot_sdk::{
     subscription::RecvErrorKind,
     types::{McpHttpServerConfig, McpServerConfig, ProviderConfig, SessionConfig},
 };
+use parser::Parser;
 use serde_json::{Value, json};
 use tokio::process::Child;
 
-use super::{Agent, OutputSink, model_url, process::Launcher, str_at, tools_url};
+use super::{Agent, OutputSink, model_url, process::Launcher, tools_url};
 use crate::{
     core::{
         config::{ProviderKind, WireApi},
@@ -23,8 +26,8 @@ use crate::{
     link::{AgentSetup, Iteration, PLACEHOLDER_KEY, WORKTREE},
 };
 
-/// How long the runtime may take to go on after an answer that called no tool.
-const AFTERTHOUGHT: Duration = Duration::from_secs(2);
+/// A session that seems finished is taken to be over once it has sent no event for this long.
+const QUIET_PERIOD: Duration = Duration::from_secs(2);
 const ATOLLS_TOOLS: [&str; 6] =
     ["list_open_issues", "list_generated_tasks", "update_tasks", "get_progress_summary", "search_progress", "blocked"];
 
@@ -36,7 +39,7 @@ pub struct Copilot {
 
 impl Copilot {
     pub async fn start(setup: AgentSetup, launcher: Launcher) -> Result<Self> {
-        // Without it the runtime starts, and then every shell command fails.
+        // Without bash the runtime starts, and then every shell command fails.
         launcher.command("bash").arg("--version").output().await.context("Copilot needs `bash` in the image")?;
         let mut copilot = Self { setup, launcher, runtime: None };
         copilot.client().await?;
@@ -58,10 +61,13 @@ impl Copilot {
             command.env("COPILOT_API_URL", model_url()).env("COPILOT_DEBUG_GITHUB_API_URL", model_url());
         } else {
             command.env("COPILOT_OFFLINE", "true").env("COPILOT_PROVIDER_BASE_URL", model_url());
-            command.envs(self.setup.agent.model.iter().map(|model| ("COPILOT_MODEL", model)));
+            if let Some(model) = &self.setup.agent.model {
+                command.env("COPILOT_MODEL", model);
+            }
         }
         let mut child = self.launcher.spawn(&mut command)?;
-        let (stdout, stdin) = child.stdout.take().zip(child.stdin.take()).context("has no pipes")?;
+        let stdin = child.stdin.take().context("has no stdin")?;
+        let stdout = child.stdout.take().context("has no stdout")?;
         let client = Client::from_streams(stdout, stdin, WORKTREE.into())?;
         client.verify_protocol_version().await.context("did not start")?;
         self.runtime = Some((client.clone(), child));
@@ -72,13 +78,13 @@ impl Copilot {
         let client = self.client().await?;
         let session = client.create_session(self.session_config()).await.context("could not open a session")?;
         let (_, runtime) = self.runtime.as_mut().context("is not running")?;
-        let said = tokio::select! {
-            said = converse(&session, prompt, sink) => said?,
+        let final_text = tokio::select! {
+            final_text = run_session(&session, prompt, sink) => final_text?,
             status = runtime.wait() => bail!("exited with status {}", super::process::code(status?)),
         };
         // The SDK's own way to end a session is newer than the pinned runtime.
         client.call("session.destroy", Some(json!({ "sessionId": session.id() }))).await.context("did not end")?;
-        Ok(said)
+        Ok(final_text)
     }
 
     fn session_config(&self) -> SessionConfig {
@@ -92,24 +98,32 @@ impl Copilot {
         config.streaming = Some(true);
         config.working_directory = Some(WORKTREE.into());
         config.mcp_servers = Some([("atoll".to_owned(), McpServerConfig::Http(tools))].into_iter().collect());
-        // The prompt relies on Atoll's tools, so they are always allowed.
-        config.available_tools = tools_named(&agent.allow_tools)
-            .map(|names| [names, ATOLLS_TOOLS.map(|name| format!("atoll-{name}")).into()].concat());
-        config.excluded_tools = tools_named(&agent.deny_tools);
-        config.provider = self.setup.provider.filter(|&kind| kind != ProviderKind::Copilot).map(|kind| {
+        if !agent.allow_tools.is_empty() {
+            let mut allowed = tool_names(&agent.allow_tools);
+            // The prompt relies on Atoll's tools, so they are always allowed.
+            allowed.extend(ATOLLS_TOOLS.map(|name| format!("atoll-{name}")));
+            config.available_tools = Some(allowed);
+        }
+        if !agent.deny_tools.is_empty() {
+            config.excluded_tools = Some(tool_names(&agent.deny_tools));
+        }
+        if let Some(kind) = self.setup.provider
+            && kind != ProviderKind::Copilot
+        {
             let mut provider = ProviderConfig::default();
             provider.provider_type = Some(if kind == ProviderKind::Anthropic { "anthropic" } else { "openai" }.into());
             provider.wire_api = (self.setup.wire_api == Some(WireApi::Responses)).then(|| "responses".into());
             provider.base_url = model_url();
             provider.api_key = Some(PLACEHOLDER_KEY.into());
-            provider
-        });
+            config.provider = Some(provider);
+        }
         config
     }
 }
 
-/// Takes tools' own names, and the kinds of permission that Coralph's users write. None for no words.
-fn tools_named(words: &[String]) -> Option<Vec<String>> {
+/// Expands the kinds of permission that Coralph's users write, such as "write", into Copilot's tools. Any other word is
+/// taken to be a tool's name.
+fn tool_names(words: &[String]) -> Vec<String> {
     let names = words.iter().flat_map(|word| match word.to_lowercase().as_str() {
         "shell" | "bash" => vec!["bash", "read_bash", "write_bash", "stop_bash", "list_bash"],
         "write" => vec!["create", "edit", "apply_patch", "str_replace_editor"],
@@ -117,14 +131,15 @@ fn tools_named(words: &[String]) -> Option<Vec<String>> {
         "url" => vec!["web_fetch"],
         _ => vec![word.as_str()],
     });
-    (!words.is_empty()).then(|| names.map(String::from).collect())
+    names.map(String::from).collect()
 }
 
 /// The model that the subscription itself offers first.
-async fn services_default() -> Option<String> {
+async fn subscription_default_model() -> Option<String> {
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().ok()?;
     let listing: Value = client.get(model_url() + "/models").send().await.ok()?.json().await.ok()?;
-    Some(listing["data"].as_array()?.iter().find(|model| model["is_chat_default"] == true)?["id"].as_str()?.into())
+    let default = listing["data"].as_array()?.iter().find(|model| model["is_chat_default"] == true)?;
+    Some(default["id"].as_str()?.into())
 }
 
 #[async_trait]
@@ -132,13 +147,15 @@ impl Agent for Copilot {
     async fn turn(&mut self, iteration: &Iteration, sink: OutputSink) -> Result<String> {
         match self.in_new_session(&iteration.prompt, sink.clone()).await {
             // The runtime's default is built into it, and a plan may lack that model or GitHub may retire it.
+            // The runtime says so only in words.
             Err(error) if self.setup.agent.model.is_none() && error.to_string().contains("No model available") => {
-                let model = services_default().await.context("has no default model on this plan; pass --model")?;
-                sink.say(Stream::Output, &format!("Using {model}, the subscription's default model.\n")).await;
+                let model =
+                    subscription_default_model().await.context("has no default model on this plan; pass --model")?;
+                sink.send_text(Stream::Output, &format!("Using {model}, the subscription's default model.\n")).await;
                 self.setup.agent.model = Some(model);
                 self.in_new_session(&iteration.prompt, sink).await
             }
-            said => said,
+            result => result,
         }
     }
 
@@ -150,45 +167,21 @@ impl Agent for Copilot {
     }
 }
 
-async fn converse(session: &Session, prompt: &str, mut sink: OutputSink) -> Result<String> {
+/// Sends the prompt, reports the session's events until it is over, and returns the final text.
+async fn run_session(session: &Session, prompt: &str, mut sink: OutputSink) -> Result<String> {
     let mut events = session.subscribe();
     session.send(prompt).await.context("did not take the prompt")?;
-    let (mut said, mut has_answered, mut is_resting, mut helpers) = (String::new(), false, false, 0);
-    loop {
-        // A session is not idle while a command of its own runs in the background, and a server runs for ever.
+    let mut parser = Parser::default();
+    while !parser.is_idle() {
         let next = tokio::select! {
             next = events.recv() => next,
-            () = tokio::time::sleep(AFTERTHOUGHT), if is_resting && helpers <= 0 => return Ok(said),
+            () = tokio::time::sleep(QUIET_PERIOD), if parser.seems_finished() => break,
         };
-        let event = match next {
-            Ok(event) => event,
-            Err(error) if matches!(error.kind(), RecvErrorKind::Lagged(_)) => continue,
+        match next {
+            Ok(event) => sink.send_updates(parser.parse(&event)?).await,
+            Err(error) if matches!(error.kind(), RecvErrorKind::Lagged(_)) => {}
             Err(_) => bail!("closed its session"),
-        };
-        let data = &event.data;
-        let is_own = event.agent_id.is_none() && data["parentToolCallId"].is_null();
-        match event.event_type.as_str() {
-            "assistant.reasoning_delta" => sink.say(Stream::Reasoning, str_at(data, "/deltaContent")).await,
-            "assistant.message_delta" => sink.say(Stream::Text, str_at(data, "/deltaContent")).await,
-            "assistant.message_start" => sink.end_message().await,
-            "assistant.message" if is_own => {
-                said = str_at(data, "/content").to_owned();
-                has_answered = data["toolRequests"].as_array().is_none_or(Vec::is_empty);
-                sink.end_message().await;
-            }
-            "assistant.turn_start" if is_own => (has_answered, is_resting) = (false, false),
-            "assistant.turn_end" if is_own => is_resting = has_answered,
-            "subagent.started" => helpers += 1,
-            "subagent.completed" | "subagent.failed" => helpers -= 1,
-            "tool.execution_start" => sink.tool_started(str_at(data, "/toolName"), &data["arguments"]).await,
-            "tool.execution_complete" => {
-                let output = data["error"]["message"].as_str().unwrap_or(str_at(data, "/result/content"));
-                let quiet = output.rsplit_once("<shellId: ").filter(|(_, end)| end.ends_with(" exit code 0>"));
-                sink.tool_ended(quiet.map_or(output, |(output, _)| output)).await
-            }
-            "session.error" if is_own && !event.is_transient_error() => bail!("failed: {}", str_at(data, "/message")),
-            "session.idle" if is_own => return Ok(said),
-            _ => {}
         }
     }
+    Ok(parser.last_message)
 }

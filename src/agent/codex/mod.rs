@@ -1,0 +1,68 @@
+//! Codex, started afresh for each turn.
+
+mod parser;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use parser::Parser;
+
+use super::{Agent, OutputSink, model_url, process::Launcher, tools_url};
+use crate::link::{AgentSetup, Iteration, PLACEHOLDER_KEY};
+
+pub struct Codex {
+    pub setup: AgentSetup,
+    pub launcher: Launcher,
+}
+
+impl Codex {
+    fn command(&self) -> tokio::process::Command {
+        let agent = &self.setup.agent;
+        let mut settings = vec![
+            ("model_provider", "atoll".to_owned()),
+            ("model_providers.atoll.name", "atoll".into()),
+            ("model_providers.atoll.base_url", model_url() + "/v1"),
+            ("model_providers.atoll.env_key", "ATOLL_MODEL_KEY".into()),
+            ("model_providers.atoll.wire_api", "responses".into()),
+            ("mcp_servers.atoll.url", tools_url()),
+        ];
+        if let Some(model) = &agent.model {
+            settings.push(("model", model.clone()));
+        }
+        if let Some(effort) = &agent.reasoning_effort {
+            settings.push(("model_reasoning_effort", effort.clone()));
+        }
+        let mut command = self.launcher.command(&self.setup.program);
+        command.args(["exec", "--json", "--ephemeral", "--disable", "plugins", "--disable", "apps"]);
+        command.args(["--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]);
+        command.args(["-c", "analytics.enabled=false", "-c", "mcp_servers.atoll.required=true"]);
+        // A login shell resets PATH, and with it loses the image's toolchains.
+        command.args(["-c", "allow_login_shell=false"]);
+        for (key, value) in settings {
+            command.arg("-c").arg(format!("{key}={}", toml::Value::from(value)));
+        }
+        command.arg("-").env("ATOLL_MODEL_KEY", PLACEHOLDER_KEY);
+        command
+    }
+}
+
+#[async_trait]
+impl Agent for Codex {
+    async fn turn(&mut self, iteration: &Iteration, mut sink: OutputSink) -> Result<String> {
+        // Codex's first start left this folder in the image. Codex cannot rename a folder of an image's layer, and
+        // would warn of that in every turn. After the first turn the folder may be gone already.
+        if let Some(home) = dirs::home_dir() {
+            _ = std::fs::remove_dir_all(home.join(".codex/tmp"));
+        }
+        let mut process = self.launcher.spawn_agent(&mut self.command(), &iteration.prompt, &sink)?;
+        let mut parser = Parser::default();
+        while let Some(line) = process.next_line().await {
+            sink.send_updates(parser.parse(&line)?).await;
+        }
+        process.wait().await?;
+        Ok(parser.last_message)
+    }
+
+    fn rest(&mut self, _finished: bool) {
+        self.launcher.kill_all();
+    }
+}
