@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{
     Feedback, Proposal, Pull, PullState, digest,
-    http::{Http, escape, unless},
+    http::{Http, escape, none_if_refused},
     unix,
 };
 use crate::core::{issue::Number, text};
@@ -44,19 +44,21 @@ impl Access {
 
 /// A comment, a review, or a review's comment on a line.
 #[derive(Deserialize)]
-pub struct Remark {
+pub struct PullComment {
     pub id: u64,
     pub user: Option<User>,
     pub body: Option<String>,
     pub path: Option<String>,
 }
 
-impl Remark {
-    /// None if it says nothing, or is Atoll's own.
+impl PullComment {
+    /// The comment as an agent gets it. None if it says nothing, or is Atoll's own.
     pub fn feedback(&self, kind: &str, line: Option<u64>, asks_for_changes: bool) -> Option<Feedback> {
         let body = unix(self.body.as_deref().unwrap_or_default().trim());
+        if is_atolls_comment(&body) || (body.is_empty() && !asks_for_changes) {
+            return None;
+        }
         let what = match (&self.path, line) {
-            _ if is_ours(&body) || (body.is_empty() && !asks_for_changes) => return None,
             (Some(path), Some(line)) => format!("on {path}:{line}"),
             (Some(path), None) => format!("on {path}"),
             (None, _) if asks_for_changes => "asks for changes".into(),
@@ -67,15 +69,15 @@ impl Remark {
     }
 }
 
-/// A check that fails again on the same commit is not news.
+/// The id names the commit and the check, so a check that fails again on the same commit is not reported twice.
 pub fn failed_check(head: &str, name: &str, details: [Option<&str>; 2]) -> Feedback {
     let details: Vec<_> = details.into_iter().flatten().collect();
     let text = format!("The required check \"{name}\" failed.\n{}", text::head(details.join("\n").trim(), 4000));
     Feedback { id: format!("check-{head}-{name}"), text: text.trim_end().into() }
 }
 
-/// The marker must start a line: a person who quotes Atoll's comment copies it too.
-pub fn is_ours(comment: &str) -> bool {
+/// The marker counts only at the start of a line, because a person who quotes Atoll's comment copies it too.
+pub fn is_atolls_comment(comment: &str) -> bool {
     comment.lines().any(|line| line.starts_with(MARKER))
 }
 
@@ -92,12 +94,12 @@ pub struct PullRequest {
     #[serde(default)]
     pub draft: bool,
     pub merge_base: Option<String>,
-    pub head: End,
-    pub base: End,
+    pub head: BranchRef,
+    pub base: BranchRef,
 }
 
 #[derive(Deserialize)]
-pub struct End {
+pub struct BranchRef {
     #[serde(rename = "ref")]
     pub branch: String,
     pub sha: String,
@@ -118,15 +120,23 @@ impl PullRequest {
         // While a pull request is open, GitHub names a trial merge here.
         let merge_commit =
             self.merge_commit_sha.filter(|_| state == PullState::Merged).and_then(|sha| sha.parse().ok());
-        let (number, url, head, base) = (self.number, self.html_url, self.head.sha, self.base.branch);
-        Pull { number, url, head, base, state, merge_commit, conflicted, feedback }
+        Pull {
+            number: self.number,
+            url: self.html_url,
+            head: self.head.sha,
+            base: self.base.branch,
+            state,
+            merge_commit,
+            conflicted,
+            feedback,
+        }
     }
 }
 
 #[derive(Default, Deserialize)]
 pub struct Branch {
     pub protected: bool,
-    /// This and the next are Gitea's.
+    /// Only Gitea has this field and the next.
     #[serde(default)]
     pub enable_status_check: bool,
     pub status_check_contexts: Option<Vec<String>>,
@@ -137,23 +147,23 @@ impl Forge {
         Self { repo: format!("{prefix}/repos/{}", http.location.repo), http }
     }
 
-    pub async fn comments(&self, number: u64) -> Result<Vec<Remark>> {
+    pub async fn comments(&self, number: u64) -> Result<Vec<PullComment>> {
         self.http.pages(&format!("{}/issues/{number}/comments?per_page=100", self.repo)).await
     }
 
-    pub async fn comment(&self, me: &str, issue: Number, id: &str, text: &str) -> Result<()> {
+    pub async fn comment(&self, own_login: &str, issue: Number, id: &str, text: &str) -> Result<()> {
         let marker = format!("{MARKER}{} -->", digest(id));
         // Anyone can copy a marker, so it counts only in this account's comments.
-        let is_it = |comment: &Remark| {
-            login(&comment.user).eq_ignore_ascii_case(me) && comment.body.as_ref().is_some_and(|b| b.contains(&marker))
+        let is_this_comment = |comment: &PullComment| {
+            login(&comment.user).eq_ignore_ascii_case(own_login)
+                && comment.body.as_ref().is_some_and(|body| body.contains(&marker))
         };
+        let path = format!("{}/issues/{}/comments", self.repo, issue.0);
         let step = || async {
-            if !self.comments(issue.0).await?.iter().any(is_it) {
+            if !self.comments(issue.0).await?.iter().any(is_this_comment) {
                 // The marker goes first, where no unclosed code block can make it show.
-                let body = json!({ "body": format!("{marker}\n\n{}", fit(text)) });
-                self.http
-                    .write(Method::POST, &format!("{}/issues/{}/comments", self.repo, issue.0), Some(body))
-                    .await?;
+                let body = json!({ "body": format!("{marker}\n\n{}", fit_body(text)) });
+                self.http.write(Method::POST, &path, Some(body)).await?;
             }
             Ok(())
         };
@@ -167,7 +177,7 @@ impl Forge {
 
     pub async fn branch(&self, name: &str) -> Result<Branch> {
         let path = format!("{}/branches/{}", self.repo, escape(name).replace("%2F", "/"));
-        match unless(&[404], self.http.get(&path).await)? {
+        match none_if_refused(&[404], self.http.get(&path).await)? {
             Some(branch) => Ok(branch),
             // A repository that the token cannot see gives the same answer as a missing branch.
             None => self.http.read(&self.repo, None).await.map(|_| Branch::default()),
@@ -176,7 +186,8 @@ impl Forge {
 
     /// Updates `open`, or else opens a pull request. Returns its number.
     pub async fn propose(&self, open: Option<PullRequest>, proposal: &Proposal) -> Result<u64> {
-        let (title, body) = (text::head(&proposal.title, 250), fit(&proposal.body));
+        let title = text::head(&proposal.title, 250);
+        let body = fit_body(&proposal.body);
         let mut fields = json!({ "title": title, "body": body });
         let Some(open) = open else {
             fields["base"] = json!(proposal.base);
@@ -192,7 +203,7 @@ impl Forge {
 
     /// None if it has been deleted.
     pub async fn pull(&self, number: u64) -> Result<Option<PullRequest>> {
-        unless(&[404, 410], self.http.get(&format!("{}/pulls/{number}", self.repo)).await)
+        none_if_refused(&[404, 410], self.http.get(&format!("{}/pulls/{number}", self.repo)).await)
     }
 
     /// Both services take a token as the password, and ignore the name.
@@ -202,6 +213,6 @@ impl Forge {
 }
 
 /// GitHub refuses more than 65,536 characters.
-fn fit(text: &str) -> std::borrow::Cow<'_, str> {
+fn fit_body(text: &str) -> std::borrow::Cow<'_, str> {
     text::head(text, 65_000)
 }

@@ -50,7 +50,7 @@ pub fn locate(config: &config::Tracker, remote_url: Option<&str>) -> Result<Loca
         })?,
         (None, None) => TrackerKind::Github,
     };
-    // Code on one service and issues on another: the remote then says nothing about the tracker.
+    // If the code is on one service and the issues are on another, the remote says nothing about the tracker.
     let remote = remote.filter(|remote| known(remote).is_none_or(|theirs| theirs == kind));
     let (remote_url, remote_repo) = remote.and_then(|remote| split(kind, &remote)).unzip();
 
@@ -92,7 +92,7 @@ fn known(url: &Url) -> Option<TrackerKind> {
 fn web_address(remote: &str) -> Option<Url> {
     let url = match remote.trim().split_once(':')? {
         (_, rest) if rest.starts_with("//") => Url::parse(remote).ok()?,
-        // As git reads it: a slash before the colon, or a drive letter, makes it a path.
+        // Git takes it for a path if there is a slash before the colon, or only a drive letter.
         (host, _) if host.contains('/') || host.len() == 1 => return None,
         (host, path) => Url::parse(&format!("ssh://{host}/{}", path.trim_start_matches('/'))).ok()?,
     };
@@ -132,9 +132,9 @@ fn split(kind: TrackerKind, remote: &Url) -> Option<(String, String)> {
 
 fn is_repo(kind: TrackerKind, repo: &str) -> bool {
     let parts: Vec<_> = repo.split('/').collect();
-    let plain = repo.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
-    let shaped = if kind == TrackerKind::Azure { parts.len() <= 2 } else { parts.len() == 2 && plain };
-    shaped && parts.iter().all(|part| !["", ".", ".."].contains(part))
+    let has_plain_names = repo.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    let has_form = if kind == TrackerKind::Azure { parts.len() <= 2 } else { parts.len() == 2 && has_plain_names };
+    has_form && parts.iter().all(|part| !["", ".", ".."].contains(part))
 }
 
 #[cfg(test)]

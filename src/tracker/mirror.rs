@@ -9,9 +9,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::core::issue::{Issue, IssueState, Number};
 
-/// Some changes leave an issue's time stamp alone: its deletion, or its author's loss of access.
+/// All issues are read again this often, because some changes leave an issue's time stamp alone: its deletion, or its
+/// author's loss of access.
 const READ_ALL_EVERY: Duration = Duration::from_mins(15);
-/// A change is stamped a moment before it shows.
+/// Polls overlap by this much, because a change is stamped a moment before the API shows it.
 const OVERLAP: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Default)]
@@ -24,12 +25,13 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// From when to ask for changed issues, closed ones too. None: ask for all that are open.
+    /// The next poll should ask for the issues, open or closed, that changed after this time. If it is None, the poll
+    /// should ask for all open issues.
     pub fn since(&self) -> Option<Timestamp> {
         self.since.filter(|_| self.read_all.is_some_and(|at| at.elapsed() < READ_ALL_EVERY))
     }
 
-    /// Takes in the answer for `since`, from a reading that began at `began` on the server's clock.
+    /// Applies the result of a poll that asked with `since`, and that began at `began` on the server's clock.
     pub fn update(&mut self, since: Option<Timestamp>, began: Timestamp, changed: Vec<Issue>) {
         if since.is_none() {
             self.open.clear();

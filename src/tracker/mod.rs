@@ -34,7 +34,7 @@ pub trait Tracker: Send + Sync {
     /// All open issues, in order of number. After the first call, only what changed is read.
     async fn issues(&self) -> Result<Vec<Issue>>;
 
-    /// Comments on an issue, unless this account has already left the comment called `id` there.
+    /// Comments on an issue, none_if_refused this account has already left the comment called `id` there.
     async fn comment(&self, issue: Number, id: &str, text: &str) -> Result<()>;
 
     async fn close(&self, issue: Number) -> Result<()>;
@@ -45,7 +45,7 @@ pub trait Tracker: Send + Sync {
     /// A branch that does not exist is not protected.
     async fn is_protected(&self, branch: &str) -> Result<bool>;
 
-    /// False if the service knows that a push would fail where `git push --dry-run` does not.
+    /// Returns false if the service knows that a push would fail, even though `git push --dry-run` succeeds.
     async fn may_push(&self, _branch: Option<&str>) -> Result<bool> {
         Ok(true)
     }
@@ -89,7 +89,7 @@ pub fn with_token(
     })
 }
 
-/// A name for `text` that is safe inside any markup.
+/// A hash of `text`, which is safe inside any markup and as a file's name.
 fn digest(text: &str) -> String {
     crate::core::digest::fingerprint([text])
 }

@@ -7,7 +7,10 @@ use secrecy::SecretString;
 use tokio::process::Command;
 
 use super::location::{Location, is_github_cloud};
-use crate::core::{config::TrackerKind, user_error::user_error};
+use crate::{
+    core::{config::TrackerKind, user_error::user_error},
+    logging,
+};
 
 pub(super) async fn find(location: &Location) -> Result<SecretString> {
     let token = match location.kind {
@@ -47,13 +50,20 @@ async fn ask_gh(host: &str) -> Option<SecretString> {
     gh.args(["auth", "token", "--hostname", host]).stdin(Stdio::null()).kill_on_drop(true);
     // A locked keyring can make it wait for ever.
     let output = tokio::time::timeout(Duration::from_secs(20), gh.output()).await.ok()?.ok()?;
-    secret(str::from_utf8(&output.stdout).ok()?).filter(|_| output.status.success())
+    let token = str::from_utf8(&output.stdout).ok()?.trim();
+    if !output.status.success() || token.is_empty() {
+        tracing::debug!(host, status = output.status.code(), "`gh` has no token");
+        return None;
+    }
+    Some(secret(token))
 }
 
+/// The value of the first of these variables that is set.
 fn variable(names: &[&str]) -> Option<SecretString> {
-    names.iter().find_map(|name| crate::env::variable(name).map(SecretString::from))
+    names.iter().find_map(|name| crate::env::variable(name)).as_deref().map(secret)
 }
 
-fn secret(text: &str) -> Option<SecretString> {
-    Some(text.trim()).filter(|token| !token.is_empty()).map(SecretString::from)
+fn secret(token: &str) -> SecretString {
+    logging::register_secret(token);
+    token.into()
 }

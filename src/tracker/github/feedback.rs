@@ -6,48 +6,57 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Github, graphql::List, writers::Writers};
+use super::{Github, graphql::Connection, writers::Writers};
 use crate::tracker::{
     Feedback,
-    forge::{self, Forge, Remark},
+    forge::{self, Forge, PullComment},
 };
 
+/// A review, or a comment on a line that belongs to one.
+#[derive(Deserialize)]
+struct ReviewPart {
+    #[serde(flatten)]
+    comment: PullComment,
+    state: Option<String>,
+    pull_request_review_id: Option<u64>,
+    line: Option<u64>,
+    original_line: Option<u64>,
+}
+
 impl Github {
-    pub(super) async fn remarks(&self, number: u64) -> Result<Vec<Feedback>> {
-        #[derive(Deserialize)]
-        struct Reviewed {
-            #[serde(flatten)]
-            remark: Remark,
-            state: Option<String>,
-            pull_request_review_id: Option<u64>,
-            line: Option<u64>,
-            original_line: Option<u64>,
-        }
+    /// The reviews and comments of people with write access.
+    pub(super) async fn reviewer_feedback(&self, number: u64) -> Result<Vec<Feedback>> {
         let Forge { http, repo } = &self.forge;
-        let reviews: Vec<Reviewed> = http.pages(&format!("{repo}/pulls/{number}/reviews?per_page=100")).await?;
-        let on_lines: Vec<Reviewed> = http.pages(&format!("{repo}/pulls/{number}/comments?per_page=100")).await?;
+        let reviews: Vec<ReviewPart> = http.pages(&format!("{repo}/pulls/{number}/reviews?per_page=100")).await?;
+        let on_lines: Vec<ReviewPart> = http.pages(&format!("{repo}/pulls/{number}/comments?per_page=100")).await?;
         let comments = self.forge.comments(number).await?;
-        let (mut found, mut withdrawn) = (Vec::new(), Vec::new());
-        for Reviewed { remark, state, .. } in &reviews {
+        let mut found = Vec::new();
+        let mut withdrawn = Vec::new();
+        for ReviewPart { comment, state, .. } in &reviews {
             match state.as_deref() {
-                Some("CHANGES_REQUESTED") => found.push((remark, remark.feedback("review", None, true))),
-                Some("COMMENTED") => found.push((remark, remark.feedback("review", None, false))),
+                Some("CHANGES_REQUESTED") => found.push((comment, comment.feedback("review", None, true))),
+                Some("COMMENTED") => found.push((comment, comment.feedback("review", None, false))),
                 Some("APPROVED") => {}
-                _ => withdrawn.push(Some(remark.id)),
+                _ => withdrawn.push(Some(comment.id)),
             }
         }
-        for it in on_lines.iter().filter(|it| !withdrawn.contains(&it.pull_request_review_id)) {
-            found.push((&it.remark, it.remark.feedback("line", it.line.or(it.original_line), false)));
+        for part in on_lines.iter().filter(|part| !withdrawn.contains(&part.pull_request_review_id)) {
+            found.push((&part.comment, part.comment.feedback("line", part.line.or(part.original_line), false)));
         }
-        found.extend(comments.iter().map(|remark| (remark, remark.feedback("comment", None, false))));
+        for comment in &comments {
+            found.push((comment, comment.feedback("comment", None, false)));
+        }
+
         let mut writers = Writers::read(&self.forge).await?;
-        let mut feedback = Vec::new();
-        for (remark, said) in found {
-            if said.is_some() && writers.include(forge::login(&remark.user)).await? {
-                feedback.extend(said);
+        let mut trusted = Vec::new();
+        for (comment, feedback) in found {
+            if let Some(feedback) = feedback
+                && writers.include(forge::login(&comment.user)).await?
+            {
+                trusted.push(feedback);
             }
         }
-        Ok(feedback)
+        Ok(trusted)
     }
 
     /// Only GraphQL says whether a check is required, by branch protection or by a ruleset.
@@ -60,11 +69,15 @@ impl Github {
         );
         let commit = format!("object(oid: {})", json!(head));
         let within = [commit.as_str(), "... on Commit", "statusCheckRollup"];
-        let mut checks = self.nodes(&within, &List("contexts", String::new(), fields), 100, Value::Null).await?;
-        // A check that was run again is listed twice, and the later run counts.
-        checks.sort_by_key(|check| check["startedAt"].as_str().map_or((true, None), |at| (false, Some(at.to_owned()))));
+        let mut checks = self.nodes(&within, &Connection::new("contexts", "", &fields), 100, Value::Null).await?;
+        // A check that was run again is listed twice, and the later run counts. One that has not started is the latest.
+        checks.sort_by_key(|check| {
+            let started_at = check["startedAt"].as_str().map(str::to_owned);
+            (started_at.is_none(), started_at)
+        });
         let mut latest = BTreeMap::new();
         for check in checks.iter().filter(|check| check["isRequired"] == true) {
+            // A check run and a commit status have different names for the same things.
             let field = |run: &str, status: &str| check[run].as_str().or(check[status].as_str());
             let failed = matches!(field("conclusion", "state"), Some("FAILURE" | "ERROR" | "TIMED_OUT"));
             let name = field("name", "context").unwrap_or_default();

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{
     Github,
-    graphql::{List, decode, next_cursor, present},
+    graphql::{Connection, decode, next_cursor, visible_nodes},
     writers::{Actor, Writers},
 };
 use crate::{
@@ -26,17 +26,18 @@ use crate::{
 const ACTOR: &str = "{ __typename login }";
 const LINK: &str = "number repository { nameWithOwner }";
 
+/// What is read only once, because it does not change during a run.
 pub struct Server {
-    pub me: String,
+    pub own_login: String,
     /// The repository's name today, which is what links carry.
     pub repo: String,
-    /// An older Enterprise Server lacks some.
+    /// The fields that an issue has on this server. An older Enterprise Server lacks some.
     issue_fields: HashSet<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Node {
+struct IssueNode {
     number: Number,
     title: String,
     body: String,
@@ -44,7 +45,7 @@ struct Node {
     author: Option<Actor>,
     labels: Vec<Name>,
     assignees: Vec<User>,
-    comments: Vec<Said>,
+    comments: Vec<CommentNode>,
     timeline_items: Vec<Event>,
     user_content_edits: Vec<Event>,
     #[serde(default)]
@@ -59,7 +60,7 @@ struct Name {
 }
 
 #[derive(Deserialize)]
-struct Said {
+struct CommentNode {
     author: Option<Actor>,
     body: String,
 }
@@ -87,7 +88,7 @@ impl Github {
             let root = r#"viewer { login } __type(name: "Issue") { fields { name } }"#;
             let data = self.query(root, "nameWithOwner").await?;
             Ok(Server {
-                me: decode(&data["viewer"]["login"])?,
+                own_login: decode(&data["viewer"]["login"])?,
                 repo: decode(&data["repository"]["nameWithOwner"])?,
                 issue_fields: decode::<Vec<Name>>(&data["__type"]["fields"])?.into_iter().map(|f| f.name).collect(),
             })
@@ -103,69 +104,81 @@ impl Github {
         let mut writers = Writers::read(&self.forge).await?;
         let mut issues = Vec::new();
         // GitHub gives up on a query after ten seconds, which 100 busy issues can take.
-        for mut node in self.nodes(&[], &List("issues", filter, fields), 50, Value::Null).await? {
+        for mut node in self.nodes(&[], &Connection::new("issues", &filter, &fields), 50, Value::Null).await? {
             let number: Number = decode(&node["number"])?;
             if node["state"] == "CLOSED" {
                 issues.push(mirror::closed(number));
                 continue;
             }
             for list in &lists {
-                let mut all: Vec<_> = present(&node[list.0]).collect();
-                if let Some(cursor) = next_cursor(&node[list.0]) {
+                let mut all: Vec<_> = visible_nodes(&node[list.name]).collect();
+                if let Some(cursor) = next_cursor(&node[list.name]) {
                     all.extend(self.nodes(&[&format!("issue(number: {})", number.0)], list, 100, cursor).await?);
                 }
-                node[list.0] = all.into();
+                node[list.name] = all.into();
             }
             issues.push(self.issue(server, &mut writers, decode(&node)?).await?);
         }
         Ok(issues)
     }
 
-    async fn issue(&self, server: &Server, writers: &mut Writers<'_>, node: Node) -> Result<Issue> {
+    async fn issue(&self, server: &Server, writers: &mut Writers<'_>, node: IssueNode) -> Result<Issue> {
         let mut comments = Vec::new();
-        for said in node.comments.iter().filter(|said| !forge::is_ours(&said.body)) {
-            comments.push(Comment { author: Some(writers.vet(&said.author).await?), body: unix(&said.body) });
+        for comment in node.comments.iter().filter(|comment| !forge::is_atolls_comment(&comment.body)) {
+            comments.push(Comment { author: Some(writers.author(&comment.author).await?), body: unix(&comment.body) });
         }
         Ok(Issue {
             admitted: self.is_admitted(writers, &node).await?,
-            author: Some(writers.vet(&node.author).await?),
+            author: Some(writers.author(&node.author).await?),
             number: node.number,
             title: text::one_line(&node.title),
             body: unix(&node.body),
             url: Some(node.url),
             labels: node.labels.into_iter().map(|label| label.name).collect(),
             comments,
-            assignees: node.assignees.into_iter().map(|user| user.login).filter(|login| *login != server.me).collect(),
+            assignees: node
+                .assignees
+                .into_iter()
+                .map(|user| user.login)
+                .filter(|login| *login != server.own_login)
+                .collect(),
             reopened_at: node.timeline_items.iter().filter(|event| event.kind == "ReopenedEvent").map(|e| e.at).max(),
-            blocked_by: server.ours(node.blocked_by),
-            sub_issues: server.ours(node.sub_issues),
+            blocked_by: server.local_numbers(node.blocked_by),
+            sub_issues: server.local_numbers(node.sub_issues),
             ..Issue::default()
         })
     }
 
-    async fn is_admitted(&self, writers: &mut Writers<'_>, node: &Node) -> Result<bool> {
+    /// Whether a writer has put the admitting label on the issue, and only writers have edited it since.
+    async fn is_admitted(&self, writers: &mut Writers<'_>, node: &IssueNode) -> Result<bool> {
         let admits = |label: &Name| label.name.eq_ignore_ascii_case(&self.admit_label);
-        let labelled = node.timeline_items.iter().rfind(|event| event.label.as_ref().is_some_and(admits));
-        let Some(labelled) = labelled.filter(|_| node.labels.iter().any(admits)) else { return Ok(false) };
+        if !node.labels.iter().any(admits) {
+            return Ok(false);
+        }
+        let labelling = node.timeline_items.iter().rfind(|event| event.label.as_ref().is_some_and(admits));
+        let Some(labelling) = labelling else { return Ok(false) };
         let renames = node.timeline_items.iter().filter(|event| event.kind == "RenamedTitleEvent");
-        let mut deeds: Vec<_> = renames.chain(&node.user_content_edits).filter(|edit| edit.at >= labelled.at).collect();
-        deeds.push(labelled);
-        for deed in deeds {
-            if !writers.vet(&deed.actor).await?.trusted {
+        let mut events: Vec<_> =
+            renames.chain(&node.user_content_edits).filter(|edit| edit.at >= labelling.at).collect();
+        events.push(labelling);
+        for event in events {
+            if !writers.author(&event.actor).await?.trusted {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Read from the pull requests' side, since opening or closing one does not touch the issue.
+    /// The issues that someone else's open pull request would close. They are read from the pull requests, since
+    /// opening or closing one does not mark its issue as changed.
     pub(super) async fn claimed(&self, server: &Server) -> Result<HashSet<Number>> {
-        let closing = List("closingIssuesReferences", String::new(), LINK.into());
-        let pulls = List("pullRequests", "states: OPEN".into(), format!("headRefName {}", closing.select("first: 50")));
+        let closing = Connection::new("closingIssuesReferences", "", LINK);
+        let fields = format!("headRefName {}", closing.select("first: 50"));
+        let pulls = Connection::new("pullRequests", "states: OPEN", &fields);
         let mut claimed = HashSet::new();
         for pull in self.nodes(&[], &pulls, 100, Value::Null).await? {
             if !pull["headRefName"].as_str().is_some_and(is_our_branch) {
-                claimed.extend(server.ours(decode(&present(&pull[closing.0]).collect())?));
+                claimed.extend(server.local_numbers(decode(&visible_nodes(&pull[closing.name]).collect())?));
             }
         }
         Ok(claimed)
@@ -173,8 +186,8 @@ impl Github {
 }
 
 impl Server {
-    fn issue_lists(&self) -> Vec<List> {
-        let list = |name, fields: &str| List(name, String::new(), fields.into());
+    fn issue_lists(&self) -> Vec<Connection> {
+        let list = |name, fields: &str| Connection::new(name, "", fields);
         let events = format!(
             "__typename ... on LabeledEvent {{ createdAt actor {ACTOR} label {{ name }} }} \
              ... on RenamedTitleEvent {{ createdAt actor {ACTOR} }} ... on ReopenedEvent {{ createdAt }}"
@@ -184,14 +197,19 @@ impl Server {
             list("assignees", "login"),
             list("comments", &format!("body author {ACTOR}")),
             list("userContentEdits", &format!("__typename editedAt editor {ACTOR}")),
-            List("timelineItems", "itemTypes: [LABELED_EVENT, RENAMED_TITLE_EVENT, REOPENED_EVENT]".into(), events),
+            Connection::new(
+                "timelineItems",
+                "itemTypes: [LABELED_EVENT, RENAMED_TITLE_EVENT, REOPENED_EVENT]",
+                &events,
+            ),
         ];
         let links = ["blockedBy", "subIssues"].into_iter().filter(|name| self.issue_fields.contains(*name));
         lists.extend(links.map(|name| list(name, LINK)));
         lists
     }
 
-    fn ours(&self, links: Vec<Link>) -> Vec<Number> {
+    /// The numbers of the linked issues that are in this repository.
+    fn local_numbers(&self, links: Vec<Link>) -> Vec<Number> {
         links.iter().filter(|link| link.repository["nameWithOwner"] == self.repo).map(|link| link.number).collect()
     }
 }

@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, OnceCell};
 use super::{
     Location, Proposal, Pull, Tracker,
     forge::{self, Forge},
-    http::{Http, escape, unless},
+    http::{Http, escape, none_if_refused},
     location::is_github_cloud,
     mirror::Mirror,
 };
@@ -29,8 +29,14 @@ pub struct Github {
     graphql: &'static str,
     admit_label: String,
     server: OnceCell<Server>,
-    /// With the list of latest changes as it was when the mirror was filled.
-    mirror: Mutex<(Mirror, Bytes)>,
+    last_poll: Mutex<LastPoll>,
+}
+
+#[derive(Default)]
+struct LastPoll {
+    mirror: Mirror,
+    /// The list of recently updated issues as it was when the mirror was filled.
+    recent: Bytes,
 }
 
 impl Github {
@@ -40,7 +46,13 @@ impl Github {
             _ => (location.url.to_string(), "/api/v3", "/api/graphql"),
         };
         let forge = Forge::new(Http::new(location, token, base)?, rest);
-        Ok(Self { forge, graphql, admit_label: admit_label.into(), server: OnceCell::new(), mirror: Mutex::default() })
+        Ok(Self {
+            forge,
+            graphql,
+            admit_label: admit_label.into(),
+            server: OnceCell::new(),
+            last_poll: Mutex::default(),
+        })
     }
 }
 
@@ -49,21 +61,21 @@ impl Tracker for Github {
     async fn issues(&self) -> Result<Vec<Issue>> {
         let Forge { http, repo } = &self.forge;
         let server = self.server().await?;
-        let (mirror, seen) = &mut *self.mirror.lock().await;
+        let LastPoll { mirror, recent } = &mut *self.last_poll.lock().await;
         // This list holds pull requests too, and costs nothing while it stays the same.
         let latest = http.read(&format!("{repo}/issues?state=all&sort=updated&per_page=20"), None).await?;
         let since = mirror.since();
-        if since.is_none() || *seen != latest.body {
+        if since.is_none() || *recent != latest.body {
             let changed = self.changed(server, since).await?;
             mirror.claimed = self.claimed(server).await?;
             mirror.update(since, latest.date(), changed);
-            *seen = latest.body;
+            *recent = latest.body;
         }
         Ok(mirror.issues())
     }
 
     async fn comment(&self, issue: Number, id: &str, text: &str) -> Result<()> {
-        self.forge.comment(&self.server().await?.me, issue, id, text).await
+        self.forge.comment(&self.server().await?.own_login, issue, id, text).await
     }
 
     async fn close(&self, issue: Number) -> Result<()> {
@@ -72,12 +84,14 @@ impl Tracker for Github {
 
     async fn set_label(&self, issue: Number, label: &str, on: bool) -> Result<()> {
         let Forge { http, repo } = &self.forge;
-        let (labels, name) = (format!("{repo}/issues/{}/labels", issue.0), escape(label));
+        let labels = format!("{repo}/issues/{}/labels", issue.0);
+        let name = escape(label);
         if !on {
-            return unless(&[404], http.write(Method::DELETE, &format!("{labels}/{name}"), None).await).map(drop);
+            return none_if_refused(&[404], http.write(Method::DELETE, &format!("{labels}/{name}"), None).await)
+                .map(drop);
         }
         let step = || async {
-            if unless(&[404], http.read(&format!("{repo}/labels/{name}"), None).await)?.is_none() {
+            if none_if_refused(&[404], http.read(&format!("{repo}/labels/{name}"), None).await)?.is_none() {
                 let new = json!({ "name": label, "color": "1f9e9e" });
                 http.write(Method::POST, &format!("{repo}/labels"), Some(new)).await?;
             }
@@ -99,7 +113,8 @@ impl Tracker for Github {
             let open: Vec<forge::PullRequest> = http.pages(&path).await?;
             self.forge.propose(open.into_iter().find(|pull| pull.head.branch == proposal.head), proposal).await
         };
-        self.pull(http.write_once(step).await?).await?.context("the pull request was deleted as soon as it was opened")
+        let number = http.write_once(step).await?;
+        self.pull(number).await?.context("the pull request was deleted as soon as it was opened")
     }
 
     async fn pull(&self, number: u64) -> Result<Option<Pull>> {
@@ -107,9 +122,9 @@ impl Tracker for Github {
         if !pull.is_open() {
             return Ok(Some(pull.into_pull(false, Vec::new())));
         }
-        let mut feedback = self.remarks(number).await?;
+        let mut feedback = self.reviewer_feedback(number).await?;
         feedback.extend(self.failed_checks(number, &pull.head.sha).await?);
-        // It is null while GitHub works it out.
+        // `mergeable` is null while GitHub is still working it out.
         let conflicted = pull.mergeable == Some(false);
         Ok(Some(pull.into_pull(conflicted, feedback)))
     }

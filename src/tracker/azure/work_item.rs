@@ -1,0 +1,144 @@
+//! Work items as the API gives them, and what their fields mean.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::core::{
+    issue::{Author, Number},
+    text::unix,
+};
+
+/// The project's types of work item. Each project has its own names for the states of each type.
+#[derive(Deserialize)]
+pub struct Workflow {
+    #[serde(rename = "value")]
+    types: Vec<ItemType>,
+}
+
+#[derive(Deserialize)]
+struct ItemType {
+    name: String,
+    states: Vec<ItemState>,
+}
+
+#[derive(Deserialize)]
+struct ItemState {
+    name: String,
+    category: String,
+}
+
+impl ItemState {
+    fn is_closed(&self) -> bool {
+        ["Completed", "Removed"].contains(&self.category.as_str())
+    }
+}
+
+impl Workflow {
+    fn states_of(&self, item: &WorkItem) -> impl Iterator<Item = &ItemState> {
+        self.types.iter().filter(|kind| kind.name == item.text("System.WorkItemType")).flat_map(|kind| &kind.states)
+    }
+
+    pub fn is_closed(&self, item: &WorkItem) -> bool {
+        self.is_closed_state(item, item.text("System.State"))
+    }
+
+    /// Whether `name` is a closed state for the type of `item`.
+    pub fn is_closed_state(&self, item: &WorkItem, name: &str) -> bool {
+        self.states_of(item).any(|state| state.name == name && state.is_closed())
+    }
+
+    pub fn completed_state(&self, item: &WorkItem) -> Option<&str> {
+        self.states_of(item).find(|state| state.category == "Completed").map(|state| state.name.as_str())
+    }
+
+    /// The names of the open states of all types.
+    pub fn open_states(&self) -> BTreeSet<&str> {
+        let states = self.types.iter().flat_map(|kind| &kind.states);
+        states.filter(|state| !state.is_closed()).map(|state| state.name.as_str()).collect()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkItem {
+    pub id: Number,
+    pub rev: u64,
+    pub fields: Value,
+    relations: Option<Vec<Relation>>,
+    #[serde(default)]
+    multiline_fields_format: Value,
+}
+
+#[derive(Deserialize)]
+struct Relation {
+    rel: String,
+    url: String,
+}
+
+impl Relation {
+    /// The number at the end of the link's address.
+    fn target(&self) -> Option<Number> {
+        let url = self.url.to_lowercase().replace("%2f", "/");
+        url.rsplit('/').next()?.parse().ok()
+    }
+}
+
+impl WorkItem {
+    pub fn text(&self, field: &str) -> &str {
+        self.fields[field].as_str().unwrap_or_default()
+    }
+
+    pub fn tags(&self) -> Vec<String> {
+        self.text("System.Tags").split(';').map(str::trim).filter(|tag| !tag.is_empty()).map(String::from).collect()
+    }
+
+    pub fn predecessors(&self) -> Vec<Number> {
+        self.links("System.LinkTypes.Dependency-Reverse").filter_map(Relation::target).collect()
+    }
+
+    pub fn children(&self) -> Vec<Number> {
+        self.links("System.LinkTypes.Hierarchy-Forward").filter_map(Relation::target).collect()
+    }
+
+    pub fn pull_requests(&self) -> Vec<Number> {
+        let links = self.links("ArtifactLink").filter(|link| link.url.starts_with("vstfs:///Git/PullRequestId/"));
+        links.filter_map(Relation::target).collect()
+    }
+
+    fn links(&self, kind: &str) -> impl Iterator<Item = &Relation> {
+        self.relations.iter().flatten().filter(move |link| link.rel == kind)
+    }
+
+    pub fn body(&self) -> Result<String> {
+        let mut parts = Vec::new();
+        for (field, heading) in [
+            ("System.Description", ""),
+            ("Microsoft.VSTS.TCM.ReproSteps", "## Steps to reproduce\n\n"),
+            ("Microsoft.VSTS.Common.AcceptanceCriteria", "## Acceptance criteria\n\n"),
+        ] {
+            let part = plain_text(self.text(field), &self.multiline_fields_format[field])?;
+            if !part.is_empty() {
+                parts.push(format!("{heading}{part}"));
+            }
+        }
+        Ok(parts.join("\n\n"))
+    }
+}
+
+/// Converts rich text, which is HTML unless `format` says that it is Markdown.
+pub fn plain_text(rich: &str, format: &Value) -> Result<String> {
+    if format.as_str().is_some_and(|format| format.eq_ignore_ascii_case("markdown")) {
+        return Ok(unix(rich.trim()));
+    }
+    let text = html2text::config::plain().raw_mode(true).string_from_read(rich.as_bytes(), 10_000);
+    Ok(text.context("cannot read the HTML in a work item")?.trim().into())
+}
+
+/// Every author is trusted, because only people who were let into the project can write on its boards.
+pub fn author(identity: &Value) -> Author {
+    let name = identity["uniqueName"].as_str().or(identity["displayName"].as_str());
+    Author { login: name.unwrap_or("ghost").into(), trusted: true }
+}
