@@ -112,14 +112,18 @@ fn connection<T: Duplex>(io: T, mode: yamux::Mode) -> yamux::Connection<Compat<t
     yamux::Connection::new(tokio::io::BufStream::new(io).compat(), config, mode)
 }
 
-/// The coordinator's end, once the worker has spoken, and the connections that the sandbox makes.
+/// Waits for the worker's hello. Returns the coordinator's end of the link, and the connections that the sandbox makes.
 pub async fn accept(io: impl Duplex) -> Result<(Link<Order, Report>, mpsc::UnboundedReceiver<Stream>)> {
     let mut connection = connection(io, yamux::Mode::Server);
     // The limit on open streams bounds this channel.
     let (accepted, mut streams) = mpsc::unbounded_channel();
     let driver = AbortOnDropHandle::new(tokio::spawn(async move {
-        while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
-            _ = accepted.send(stream.compat());
+        while let Some(inbound) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
+            match inbound {
+                // If nobody takes connections any more, the stream is dropped, which closes it.
+                Ok(stream) => _ = accepted.send(stream.compat()),
+                Err(error) => return tracing::debug!(%error, "the link to a sandbox broke"),
+            }
         }
     }));
     let mut link = Link::new(streams.recv().await.ok_or(Closed)?, driver);
@@ -134,7 +138,7 @@ pub async fn accept(io: impl Duplex) -> Result<(Link<Order, Report>, mpsc::Unbou
 pub struct Dialer(mpsc::UnboundedSender<oneshot::Sender<Stream>>);
 
 impl Dialer {
-    /// Beyond this many at once, the link would fail.
+    /// The most streams that a caller may keep open at once. The whole link fails if it gets too many.
     pub const LIMIT: usize = STREAM_LIMIT / 2;
 
     pub async fn open(&self) -> Result<Stream> {
@@ -148,18 +152,27 @@ impl Dialer {
 pub async fn connect(io: impl Duplex, closed: impl FnOnce() + Send + 'static) -> Result<(Link<Report, Order>, Dialer)> {
     let mut connection = connection(io, yamux::Mode::Client);
     let (dial, mut calls) = mpsc::unbounded_channel::<oneshot::Sender<Stream>>();
-    let mut caller = None;
+    let mut waiting_caller = None;
+    // yamux has one object for the whole connection, so one future must both open streams and move their data.
     let drive = poll_fn(move |cx| {
         loop {
-            if let (None, Poll::Ready(next)) = (&caller, calls.poll_recv(cx)) {
-                caller = next;
+            if waiting_caller.is_none()
+                && let Poll::Ready(next) = calls.poll_recv(cx)
+            {
+                waiting_caller = next;
             }
-            let opened = if caller.is_some() { connection.poll_new_outbound(cx) } else { Poll::Pending };
-            match opened {
-                Poll::Ready(Ok(stream)) => _ = caller.take().map(|caller| caller.send(stream.compat())),
-                Poll::Ready(Err(_)) => return Poll::Ready(()),
-                Poll::Pending => return connection.poll_next_inbound(cx).map(drop),
+            if waiting_caller.is_some()
+                && let Poll::Ready(opened) = connection.poll_new_outbound(cx)
+            {
+                let Ok(stream) = opened else { return Poll::Ready(()) };
+                if let Some(caller) = waiting_caller.take() {
+                    // If the caller has stopped waiting, the stream is dropped, which closes it.
+                    _ = caller.send(stream.compat());
+                }
+                continue;
             }
+            // This moves the data. The coordinator opens no streams, so it is ready only when the link has ended.
+            return connection.poll_next_inbound(cx).map(drop);
         }
     });
     let driver = AbortOnDropHandle::new(tokio::spawn(async move {

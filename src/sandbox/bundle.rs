@@ -26,27 +26,54 @@ pub struct WorkerBundle {
 pub fn libraries(program: &Path) -> Vec<PathBuf> {
     let listing = Command::new("ldd").arg(program).output().map(|output| output.stdout).unwrap_or_default();
     let listing = String::from_utf8_lossy(&listing);
-    let (mut named, mut loader) = (Vec::new(), Vec::new());
+    let mut libraries = Vec::new();
+    let mut loader = Vec::new();
+    // A library's line is "name => /path (address)", and the loader's is "/path (address)".
     for line in listing.lines() {
-        let path = line.rsplit("=> ").next().and_then(|rest| rest.trim().rsplit_once(" (")).map(|(path, _)| path);
-        let list = if line.contains("=>") { &mut named } else { &mut loader };
-        list.extend(path.filter(|path| path.starts_with('/')).map(PathBuf::from));
+        let (list, rest) = match line.rsplit_once("=> ") {
+            Some((_name, rest)) => (&mut libraries, rest),
+            None => (&mut loader, line),
+        };
+        if let Some((path, _address)) = rest.trim().rsplit_once(" (")
+            && path.starts_with('/')
+        {
+            list.push(PathBuf::from(path));
+        }
     }
-    named.into_iter().chain(loader).collect()
+    libraries.extend(loader);
+    libraries
 }
 
-/// This very program where it can run in the image, or else a Linux build that came with it.
+/// Finds the worker's program: this program if it can run in the image, or else a Linux build that came with it.
 fn worker(arch: &str) -> Result<PathBuf> {
     let own = std::env::current_exe()?;
     if cfg!(target_os = "linux") && arch == std::env::consts::ARCH {
         return Ok(own);
     }
     let beside = own.with_file_name(format!("atoll-worker-{arch}"));
-    let hint = format!(
-        "build it with images/worker.Dockerfile, or take it from a release, and put it at {}",
-        beside.display()
-    );
-    beside.exists().then_some(beside).ok_or_else(|| user_error(format!("there is no worker for Linux on {arch}"), hint))
+    if !beside.exists() {
+        let hint = format!(
+            "build it with images/worker.Dockerfile, or take it from a release, and put it at {}",
+            beside.display()
+        );
+        return Err(user_error(format!("there is no worker for Linux on {arch}"), hint));
+    }
+    Ok(beside)
+}
+
+/// The libraries that an agent's runtime needs in an image that has no glibc.
+fn runtime_libraries(program: &Path) -> Vec<PathBuf> {
+    let mut needed = libraries(program);
+    // Copilot loads modules of its own later, and they need these parts of glibc as well.
+    if let Some(libc) = needed.iter().find(|library| library.ends_with("libc.so.6")).cloned() {
+        for name in ["librt.so.1", "libutil.so.1"] {
+            let library = libc.with_file_name(name);
+            if library.exists() && !needed.contains(&library) {
+                needed.push(library);
+            }
+        }
+    }
+    needed
 }
 
 /// What the host trusts, the user's own authority included, as PEM.
@@ -62,32 +89,24 @@ impl WorkerBundle {
     /// `arch` is the image's, as Rust names it.
     pub fn gather(arch: &str, runtime: Option<&super::runtime::Runtime>) -> Result<Self> {
         let worker = worker(arch)?;
-        let mut start = vec![format!("{BUNDLE}/atoll")];
-        // With its own loader and libraries, the worker starts whatever the image's C library is.
         let mut files = Vec::new();
         for library in libraries(&worker) {
-            let place = Path::new("lib").join(library.file_name().context("a library has no name")?);
-            start = [
-                &format!("{BUNDLE}/{}", place.display()),
-                "--library-path",
-                &format!("{BUNDLE}/lib"),
-                &format!("{BUNDLE}/atoll"),
-            ]
-            .map(String::from)
-            .into();
-            files.push((place, library));
+            files.push((Path::new("lib").join(library.file_name().context("a library has no name")?), library));
         }
+        let mut start = Vec::new();
+        // With its own loader and libraries, the worker starts whatever the image's C library is.
+        if let Some((loader, _)) = files.last() {
+            start.extend([format!("{BUNDLE}/{}", loader.display()), "--library-path".into(), format!("{BUNDLE}/lib")]);
+        }
+        start.push(format!("{BUNDLE}/atoll"));
         files.push(("atoll".into(), worker));
         if let Some(runtime) = runtime {
-            files.extend(runtime.files.iter().map(|(place, file)| (Path::new("runtime").join(place), file.clone())));
-            let spare =
-                |library: PathBuf| (Path::new("spare").join(library.strip_prefix("/").unwrap_or(&library)), library);
-            let linked = libraries(&runtime.program);
-            // Copilot's own modules, which it loads later, need these parts of glibc as well.
-            let libc = linked.iter().filter(|library| library.ends_with("libc.so.6"));
-            let late = libc.flat_map(|libc| ["librt.so.1", "libutil.so.1"].map(|name| libc.with_file_name(name)));
-            let late = late.filter(|library| library.exists() && !linked.contains(library));
-            files.extend(linked.iter().cloned().chain(late).map(spare));
+            for (place, file) in &runtime.files {
+                files.push((Path::new("runtime").join(place), file.clone()));
+            }
+            for library in runtime_libraries(&runtime.program) {
+                files.push((Path::new("spare").join(library.strip_prefix("/").unwrap_or(&library)), library));
+            }
         }
         Ok(Self { files, start, certificates: certificates() })
     }

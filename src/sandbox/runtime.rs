@@ -20,9 +20,11 @@ use crate::{
 
 struct Pin {
     package: &'static str,
-    /// The folder in the wheel that holds the runtime, and the program's place in it.
+    /// The folder in the wheel that holds the runtime.
     folder: &'static str,
+    /// The program's path in that folder.
     program: &'static str,
+    /// The SHA-256 of the wheel for each architecture.
     x86_64: &'static str,
     aarch64: &'static str,
 }
@@ -76,19 +78,20 @@ pub fn cache_dir() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Waits for other Atoll processes that are making the thing called `name`.
+/// Takes a lock that all of the user's Atoll processes share, so that only one makes the cached thing called `name`.
+/// The lock lasts until the file is dropped.
 pub async fn take_turn(name: &str) -> Result<File> {
     let lock = File::create(cache_dir()?.join(format!("{name}.lock")))?;
     tokio::task::spawn_blocking(move || Ok(lock.lock().map(|()| lock)?)).await?
 }
 
-/// None if the image needs no runtime added. `elsewhere` runs pip with these arguments where the host
-/// has none, and leaves the wheel in that folder.
+/// Finds or fetches the agent's runtime. None if the image needs none added. If the host has no pip, `fallback_pip` is
+/// called to run it somewhere else with the given arguments, and to leave the wheel in the given folder.
 pub async fn obtain<F: Future<Output = Result<()>>>(
     agent: &Agent,
     arch: &str,
     progress: Progress<'_>,
-    elsewhere: impl FnOnce(Vec<String>, PathBuf) -> F,
+    fallback_pip: impl FnOnce(Vec<String>, PathBuf) -> F,
 ) -> Result<Option<Runtime>> {
     let Some(pin) = pin(agent.kind).filter(|_| agent.binary.as_deref() != Some("image")) else { return Ok(None) };
     if let Some(binary) = &agent.binary {
@@ -97,21 +100,25 @@ pub async fn obtain<F: Future<Output = Result<()>>>(
         return Ok(Some(Runtime { files: vec![(pin.program.into(), program.clone())], program }));
     }
     let name = format!("{}-{arch}", pin.package.replace("==", "-"));
-    let (home, _turn) = (cache_dir()?.join(&name), take_turn(&name).await?);
+    let home = cache_dir()?.join(&name);
+    let _lock = take_turn(&name).await?;
     if !home.exists() {
         progress(format!("Fetching the {} runtime ({}), once.", agent.kind, pin.package));
         let draft = tempfile::tempdir_in(cache_dir()?)?;
         let hint = "check that pip can reach its index, or name a runtime with `binary` under [agent]";
-        download(&pin, arch, draft.path(), elsewhere)
+        download(&pin, arch, draft.path(), fallback_pip)
             .await
             .map_err(|error| user_error(format!("cannot fetch {}: {error:#}", pin.package), hint))?;
         let checksum = if arch == "aarch64" { pin.aarch64 } else { pin.x86_64 };
         tokio::task::block_in_place(|| unpack(draft.path(), checksum))?;
         fs::rename(draft.path().join(pin.folder), &home)?;
     }
-    let files = walkdir::WalkDir::new(&home).into_iter().flatten().filter(|entry| entry.file_type().is_file());
-    let mut files: Vec<_> =
-        files.filter_map(|file| Some((file.path().strip_prefix(&home).ok()?.into(), file.path().into()))).collect();
+    let mut files = Vec::new();
+    for entry in walkdir::WalkDir::new(&home).into_iter().flatten() {
+        if entry.file_type().is_file() {
+            files.push((entry.path().strip_prefix(&home)?.to_owned(), entry.into_path()));
+        }
+    }
     files.sort();
     Ok(Some(Runtime { files, program: home.join(pin.program) }))
 }
@@ -120,7 +127,7 @@ async fn download<F: Future<Output = Result<()>>>(
     pin: &Pin,
     arch: &str,
     into: &Path,
-    elsewhere: impl FnOnce(Vec<String>, PathBuf) -> F,
+    fallback_pip: impl FnOnce(Vec<String>, PathBuf) -> F,
 ) -> Result<()> {
     let platforms = ["manylinux_2_28", "manylinux_2_17"].map(|platform| format!("--platform={platform}_{arch}"));
     let fixed = ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "--quiet", pin.package];
@@ -132,7 +139,7 @@ async fn download<F: Future<Output = Result<()>>>(
         python
     };
     if !pip("--version").output().await.is_ok_and(|output| output.status.success()) {
-        return elsewhere(args, into.to_owned()).await;
+        return fallback_pip(args, into.to_owned()).await;
     }
     let output = pip("download").args(args).output().await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());

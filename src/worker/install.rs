@@ -25,8 +25,8 @@ struct User {
 }
 
 pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
-    let user = user(image_user)?;
-    // Whatever the image keeps there would be committed as the agent's work.
+    let user = choose_user(image_user)?;
+    // Whatever the image keeps in the worktree's place would be committed as the agent's work. Most have nothing there.
     _ = fs::rename(WORKTREE, format!("{WORKTREE}.image"));
     Worktree::at(WORKTREE).init()?;
     for folder in [&user.home, Path::new(WORKTREE)] {
@@ -38,22 +38,27 @@ pub fn install(image_user: &str, runtime: Option<&str>) -> Result<Report> {
     fs::create_dir_all("/tmp")?;
     fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))?;
     trust_own_certificates()?;
-    try_out(&user, "sh", &["-c", "git --version"]).context("the image needs `sh` and `git`")?;
+    run_as(&user, "sh", &["-c", "git --version"]).context("the image needs `sh` and `git`")?;
     // The first start also lets a runtime unpack itself, once for all sandboxes.
-    if let Some(runtime) = runtime.filter(|runtime| try_out(&user, runtime, &["--version"]).is_err()) {
+    if let Some(runtime) = runtime
+        && run_as(&user, runtime, &["--version"]).is_err()
+    {
         add_missing_libraries()?;
-        try_out(&user, runtime, &["--version"]).context("the agent runtime does not start in this image")?;
+        run_as(&user, runtime, &["--version"]).context("the agent runtime does not start in this image")?;
     }
     Ok(Report::Installed { uid: user.uid, gid: user.gid })
 }
 
-/// As much of that as a pod's own user can do, in each pod.
+/// Does as much of [`install`] as a user who is not root can. A cluster has no snapshots, so this runs in each pod.
 pub fn set_up_pod() -> Result<()> {
+    // The parcel has been unpacked, and removing it only saves space.
     _ = fs::remove_dir_all(Path::new(BUNDLE).join("parcel"));
     fs::create_dir_all(std::env::var("HOME")?).context("cannot make a home")?;
     Worktree::at(WORKTREE).init()?;
     // A volume belongs to root, and git distrusts a worktree that is someone else's.
-    answers(Command::new("git").args(["config", "--global", "--add", "safe.directory", WORKTREE]).current_dir("/"))?;
+    run_quietly(
+        Command::new("git").args(["config", "--global", "--add", "safe.directory", WORKTREE]).current_dir("/"),
+    )?;
     trust_own_certificates()
 }
 
@@ -62,23 +67,45 @@ fn trust_own_certificates() -> Result<()> {
     append(&Path::new(BUNDLE).join("ca.pem"), &own_certificates)
 }
 
-/// The image's own user. In place of root, a new one that takes over root's home, where toolchains often are.
-fn user(named: &str) -> Result<User> {
-    let (name, group) = named.split_once(':').unwrap_or((named, ""));
+/// A line of `/etc/passwd`.
+struct Account<'a> {
+    uid: &'a str,
+    gid: &'a str,
+    /// None if the line names no home, or only `/`.
+    home: Option<&'a str>,
+}
+
+fn find_account<'a>(passwd: &'a str, name_or_uid: &str) -> Option<Account<'a>> {
+    for line in passwd.lines() {
+        if let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..]
+            && (name == name_or_uid || uid == name_or_uid)
+        {
+            return Some(Account { uid, gid, home: (home.len() > 1).then_some(home) });
+        }
+    }
+    None
+}
+
+/// Chooses the user that the image names, and gives it an account if it has none. If that user is root, it makes a new
+/// one, who takes over root's home because toolchains are often there.
+fn choose_user(image_user: &str) -> Result<User> {
+    let (name, group) = image_user.split_once(':').unwrap_or((image_user, ""));
     let passwd = fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let mut accounts =
-        passwd.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|fields| fields.len() >= 6);
-    let account = accounts.find(|fields| fields[0] == name || fields[2] == name);
-    let uid = account.as_ref().map_or(name, |fields| fields[2]).parse().ok().filter(|&uid| uid != 0);
-    let home = match (&account, std::env::var("HOME")) {
-        (_, Ok(home)) if !["/", "/root", ""].contains(&home.as_str()) => home,
-        (Some(fields), _) if fields[5].len() > 1 => fields[5].to_owned(),
-        _ if uid.is_none() => "/root".to_owned(),
+    let account = find_account(&passwd, name);
+    let account_home = account.as_ref().and_then(|account| account.home);
+    let non_root_uid = account.as_ref().map_or(name, |account| account.uid).parse().ok().filter(|&uid| uid != 0);
+    let home = match (std::env::var("HOME"), account_home) {
+        (Ok(home), _) if !["/", "/root", ""].contains(&home.as_str()) => home,
+        (_, Some(home)) => home.to_owned(),
+        _ if non_root_uid.is_none() => "/root".to_owned(),
         _ => "/home/atoll".to_owned(),
     };
-    let gid = group.parse().ok().or(account.as_ref().and_then(|fields| fields[3].parse().ok()));
-    let (uid, gid) = uid.map_or((OWN_ID, OWN_ID), |uid| (uid, gid.unwrap_or(uid)));
-    if uid == OWN_ID || account.is_none_or(|fields| fields[5].len() <= 1) {
+    let named_gid = group.parse().ok().or(account.and_then(|account| account.gid.parse().ok()));
+    let (uid, gid) = match non_root_uid {
+        Some(uid) => (uid, named_gid.unwrap_or(uid)),
+        None => (OWN_ID, OWN_ID),
+    };
+    if uid == OWN_ID || account_home.is_none() {
         fs::create_dir_all("/etc")?;
         fs::write("/etc/passwd", format!("atoll:x:{uid}:{gid}::{home}:/bin/sh\n{passwd}"))?;
         append(Path::new("/etc/group"), &format!("atoll:x:{gid}:\n"))?;
@@ -86,11 +113,12 @@ fn user(named: &str) -> Result<User> {
     Ok(User { uid, gid, home: home.into() })
 }
 
-fn try_out(user: &User, program: &str, args: &[&str]) -> Result<()> {
-    answers(Command::new(program).args(args).uid(user.uid).gid(user.gid).env("HOME", &user.home))
+fn run_as(user: &User, program: &str, args: &[&str]) -> Result<()> {
+    run_quietly(Command::new(program).args(args).uid(user.uid).gid(user.gid).env("HOME", &user.home))
 }
 
-pub fn answers(command: &mut Command) -> Result<()> {
+/// Runs a command and discards its output. If it fails, the error is its stderr.
+pub fn run_quietly(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let output =
         command.stdin(Stdio::null()).env("SSL_CERT_FILE", format!("{BUNDLE}/ca.pem")).output().context(program)?;
@@ -103,7 +131,9 @@ fn add_missing_libraries() -> Result<()> {
     let spares = Path::new(BUNDLE).join("spare");
     for spare in WalkDir::new(&spares).into_iter().flatten().filter(|spare| spare.file_type().is_file()) {
         let place = Path::new("/").join(spare.path().strip_prefix(&spares)?);
-        if let Some(folder) = place.parent().filter(|_| !place.exists()) {
+        if !place.exists()
+            && let Some(folder) = place.parent()
+        {
             fs::create_dir_all(folder)?;
             fs::copy(spare.path(), &place)?;
         }

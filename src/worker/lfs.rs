@@ -18,13 +18,16 @@ pub enum Direction {
 
 pub fn filter(direction: Direction) -> Result<()> {
     let git_dir = Path::new(".git");
-    let (mut input, mut output) = (io::stdin().lock(), io::stdout().lock());
+    let mut input = io::stdin().lock();
+    let mut output = io::stdout().lock();
     let mut start = Vec::new();
     input.by_ref().take(lfs::POINTER_LIMIT as u64).read_to_end(&mut start)?;
     let object = lfs::object_path(&start).map(|path| git_dir.join(path));
     let mut whole = start.as_slice().chain(input);
     match (direction, object) {
-        (Direction::Smudge, Some(object)) if object.exists() => _ = io::copy(&mut File::open(object)?, &mut output)?,
+        (Direction::Smudge, Some(object)) if object.exists() => {
+            io::copy(&mut File::open(object)?, &mut output)?;
+        }
         (Direction::Clean, None) if !start.is_empty() => {
             let mut kept = tempfile::NamedTempFile::new_in(git_dir)?;
             let (hash, size) = digest::copy(whole, &mut kept)?;
@@ -34,7 +37,10 @@ pub fn filter(direction: Direction) -> Result<()> {
             kept.persist(object)?;
             output.write_all(pointer.as_bytes())?;
         }
-        _ => _ = io::copy(&mut whole, &mut output)?,
+        // An empty file, or a pointer that needs no cleaning or has no object here, passes through unchanged.
+        _ => {
+            io::copy(&mut whole, &mut output)?;
+        }
     }
     Ok(output.flush()?)
 }

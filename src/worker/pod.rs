@@ -1,5 +1,6 @@
-//! What Docker does for a worker and a pod does not: `atoll worker pod` makes its home, reaps its orphans
-//! and ends the pod when the coordinator goes. `probe` and `try` serve the checks at the start of a run.
+//! The worker's commands for Kubernetes. `atoll worker pod` does what Docker does for a worker and a pod does not: it
+//! makes its home, reaps its orphans, and ends the pod when the coordinator goes. `probe` and `try` are for the checks
+//! at the start of a run.
 
 use std::{
     io::{BufRead, Write},
@@ -8,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
 use nix::{
     sys::{
@@ -27,29 +28,35 @@ use crate::link::{BEAT, BUNDLE, SILENCE};
 /// The port that `deploy/kubernetes` opens on the listener.
 const PROBE_PORT: u16 = 7412;
 /// Long enough for a lost first packet to be sent again.
-const PROBE_PATIENCE: Duration = Duration::from_millis(2500);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(2500);
+
+const MISUSE: &str = "`atoll worker` is for Atoll to start, in a sandbox";
 
 pub async fn run(arguments: &[String]) -> Result<()> {
     // Anywhere else, this would edit the user's git settings and signal the machine's init.
     let in_pod = std::path::Path::new(BUNDLE).join("pid").exists();
-    match if in_pod { arguments } else { &[] } {
+    ensure!(in_pod, MISUSE);
+    match arguments {
         [mode] if mode == "pod" => {
-            keep().await?;
-            // The pod's first process only waits for this.
+            supervise().await?;
+            // The pod's first process does nothing but wait for this signal, and the pod ends with it.
             Ok(kill(Pid::from_raw(1), Signal::SIGTERM)?)
         }
         [mode] if mode == "probe" => probe(),
         [mode, program] if mode == "try" => {
             install::set_up_pod()?;
-            install::answers(Command::new(program).arg("--version"))
-                .or_else(|error| Ok(write!(std::io::stdout(), "{error:#}")?))
+            // The failure goes to stdout, so that the coordinator can tell it from the loss of the pod.
+            if let Err(error) = install::run_quietly(Command::new(program).arg("--version")) {
+                write!(std::io::stdout(), "{error:#}")?;
+            }
+            Ok(())
         }
-        _ => bail!("`atoll worker` is for Atoll to start, in a sandbox"),
+        _ => bail!(MISUSE),
     }
 }
 
 /// Runs the worker until it exits, or the coordinator goes away or falls silent.
-async fn keep() -> Result<()> {
+async fn supervise() -> Result<()> {
     super::signals::shield()?;
     install::set_up_pod()?;
     prctl::set_child_subreaper(true)?;
@@ -62,7 +69,9 @@ async fn keep() -> Result<()> {
     let mut worker = worker.spawn().context("cannot start the worker")?;
     let mut orders = ChildStdin::from_std(worker.stdin.take().context("the worker has no stdin")?)?;
     let pid = Pid::from_raw(worker.id() as i32);
+    // Reap orphans until the worker itself has exited.
     let reap = tokio::task::spawn_blocking(move || while wait().is_ok_and(|ended| ended.pid() != Some(pid)) {});
+    // A zero byte on stderr is a heartbeat for the coordinator.
     std::thread::spawn(|| {
         while std::io::stderr().write_all(&[0]).is_ok() {
             std::thread::sleep(BEAT);
@@ -70,9 +79,11 @@ async fn keep() -> Result<()> {
     });
     let relay = async {
         let mut frames = FramedRead::new(tokio::io::stdin(), LengthDelimitedCodec::new());
-        while let Ok(Some(Ok(frame))) = timeout(SILENCE, frames.next()).await
-            && orders.write_all(&frame).await.is_ok()
-        {}
+        while let Ok(Some(Ok(frame))) = timeout(SILENCE, frames.next()).await {
+            if orders.write_all(&frame).await.is_err() {
+                return;
+            }
+        }
     };
     tokio::select! { _ = reap => {}, () = relay => {} }
     Ok(())
@@ -80,13 +91,13 @@ async fn keep() -> Result<()> {
 
 /// Listens, and says of each address on stdin whether the probe there can be reached.
 fn probe() -> Result<()> {
-    // The kernel completes a connection that nobody accepts. A pod may have either kind of address.
+    // Nothing has to accept a connection, since the kernel completes it. A pod may have an IPv6 or an IPv4 address.
     let listeners = ["::", "0.0.0.0"].map(|any| TcpListener::bind((any, PROBE_PORT)));
     listeners.iter().flatten().next().context("cannot listen")?;
     writeln!(std::io::stdout(), "listening")?;
     for address in std::io::stdin().lock().lines() {
         let address = SocketAddr::new(address?.parse::<IpAddr>()?, PROBE_PORT);
-        let is_reached = TcpStream::connect_timeout(&address, PROBE_PATIENCE).is_ok();
+        let is_reached = TcpStream::connect_timeout(&address, PROBE_TIMEOUT).is_ok();
         writeln!(std::io::stdout(), "{}", if is_reached { "reached" } else { "blocked" })?;
     }
     Ok(())

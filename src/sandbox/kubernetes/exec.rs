@@ -1,13 +1,14 @@
-//! A script that runs in a pod, with its streams. Unlike a container's own output, an exec's enters no log.
+//! A script that runs in a pod, with its streams. Atoll uses execs because the cluster does not log their output.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use kube::api::{AttachParams, AttachedProcess};
+use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, SimplexStream, WriteHalf},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, SimplexStream, WriteHalf},
     time::timeout,
 };
 use tokio_util::{
@@ -15,14 +16,14 @@ use tokio_util::{
     io::ReaderStream,
 };
 
-use super::{PATIENCE, call, parcel, pods::Held, spec::MAIN};
+use super::{API_TIMEOUT, call, parcel, pods::PodHandle, spec::MAIN};
 use crate::{
     core::text,
     link::{BEAT, BUNDLE, Duplex, SILENCE},
 };
 
 const BUFFER: usize = 32 << 10;
-/// The image is not trusted to be brief.
+/// The most bytes that are read of a script's output, since the image's programs could print without end.
 const ANSWER_LIMIT: u64 = 64 << 10;
 
 pub struct Exec {
@@ -34,32 +35,35 @@ pub struct Exec {
 
 /// The end of what a worker wrote to stderr.
 #[derive(Clone, Default)]
-pub struct LastWords(Arc<Mutex<String>>);
+pub struct StderrTail(Arc<Mutex<String>>);
 
-impl LastWords {
+impl StderrTail {
     pub fn get(&self) -> String {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).trim().to_owned()
+        self.0.lock().trim().to_owned()
     }
 
     fn add(&self, bytes: &[u8]) {
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *kept = text::tail(&format!("{kept}{}", String::from_utf8_lossy(bytes).replace('\0', "")), 2000).into_owned();
+        // Zero bytes are the worker's heartbeats.
+        let more = String::from_utf8_lossy(bytes).replace('\0', "");
+        let mut tail = self.0.lock();
+        *tail = text::tail(&format!("{tail}{more}"), 2000).into_owned();
     }
 }
 
 impl Exec {
-    pub async fn open(pod: &Held, script: &str) -> Result<Self> {
+    pub async fn open(pod: &PodHandle, script: &str) -> Result<Self> {
         let streams = AttachParams::default().container(MAIN).stdin(true);
         let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
         let exec = pod.cluster.pods.exec(&pod.name, ["sh", "-c", script], &streams);
         let mut process = call(exec).await.context("cannot run a command in a pod")?;
-        let ((stdin, stdout), stderr) =
-            process.stdin().zip(process.stdout()).zip(process.stderr()).context("an exec lacks a stream")?;
+        let stdin = process.stdin().context("an exec lacks stdin")?;
+        let stdout = process.stdout().context("an exec lacks stdout")?;
+        let stderr = process.stderr().context("an exec lacks stderr")?;
         Ok(Self { process, stdin, stdout: BufReader::new(stdout), stderr })
     }
 
     /// Puts the bundle into a pod, and starts `atoll worker` there with these arguments.
-    pub async fn worker(pod: &Held, parcel: &Bytes, arguments: &str) -> Result<Self> {
+    pub async fn worker(pod: &PodHandle, parcel: &Bytes, arguments: &str) -> Result<Self> {
         let unpack = parcel::unpack();
         let script =
             format!("echo $$ >{BUNDLE}/pid && ({unpack}) && echo ready && exec sh {BUNDLE}/start worker {arguments}");
@@ -69,76 +73,106 @@ impl Exec {
             stdin.write_all(parcel).await?;
             std::future::pending().await
         };
-        // A write never learns that the script has ended, so it is the answer that is waited for.
+        // A write does not fail when the script has ended, so wait for the script's answer and not for the write.
         let delivery = async {
-            tokio::select! { failed = send => failed, answer = line(stdout, stderr) => answer }
+            tokio::select! {
+                failed = send => failed,
+                answer = next_line(stdout, stderr) => answer,
+            }
         };
         let answer = timeout(pod.cluster.config.kubernetes.start_timeout, delivery).await;
-        ensure!(
-            answer.map_err(Into::into).flatten().context("cannot put the worker into a pod")? == "ready",
-            "a pod spoke out of turn"
-        );
+        let answer = answer.map_err(Into::into).flatten().context("cannot put the worker into a pod")?;
+        ensure!(answer == "ready", "a pod gave an unexpected answer");
+        tracing::debug!(pod = pod.name, arguments, "the worker is in the pod");
         Ok(exec)
     }
 
-    /// Sends a line.
-    pub async fn say(&mut self, line: &str) -> Result<()> {
+    pub async fn send_line(&mut self, line: &str) -> Result<()> {
         Ok(self.stdin.write_all(format!("{line}\n").as_bytes()).await?)
     }
 
-    pub async fn answer(&mut self) -> Result<String> {
-        timeout(PATIENCE, line(&mut self.stdout, &mut self.stderr)).await.context("a pod does not answer")?
+    pub async fn read_line(&mut self) -> Result<String> {
+        timeout(API_TIMEOUT, next_line(&mut self.stdout, &mut self.stderr)).await.context("a pod does not answer")?
     }
 
     /// All that the script printed, if it ran to its end with success.
     pub async fn finish(mut self) -> Result<String> {
         let status = self.process.take_status().context("an exec lacks a status")?;
-        let (mut output, mut errors) = (Vec::new(), Vec::new());
-        let (mut stdout, mut stderr) = (self.stdout.take(ANSWER_LIMIT), self.stderr.take(ANSWER_LIMIT));
-        let ending = async { tokio::join!(status, stdout.read_to_end(&mut output), stderr.read_to_end(&mut errors)).0 };
-        let status = timeout(PATIENCE, ending).await.ok().flatten().context("a command in a pod did not end")?;
-        let (cause, errors) = (status.message.unwrap_or_default(), String::from_utf8_lossy(&errors));
+        let mut output = Vec::new();
+        let mut errors = Vec::new();
+        let mut stdout = self.stdout.take(ANSWER_LIMIT);
+        let mut stderr = self.stderr.take(ANSWER_LIMIT);
+        let ending = async { tokio::join!(status, stdout.read_to_end(&mut output), stderr.read_to_end(&mut errors)) };
+        let Ok((Some(status), ..)) = timeout(API_TIMEOUT, ending).await else {
+            bail!("a command in a pod did not end")
+        };
+        let cause = status.message.unwrap_or_default();
+        let errors = String::from_utf8_lossy(&errors);
         ensure!(status.status.as_deref() == Some("Success"), "a command in a pod failed: {cause} {}", errors.trim());
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 
     /// The link to `atoll worker pod`. A machine that vanishes closes no connection, so both ends send
     /// heartbeats: empty frames on stdin, and zero bytes on stderr.
-    pub fn into_link(self) -> (Box<dyn Duplex>, LastWords) {
+    pub fn into_link(self) -> (Box<dyn Duplex>, StderrTail) {
         let Self { process, stdin, mut stdout, stderr } = self;
-        let ((near, far), last_words) = (tokio::io::duplex(BUFFER), LastWords::default());
-        let ((orders, mut reports), kept) = (tokio::io::split(far), last_words.clone());
-        let send = async move {
-            let (mut orders, mut frames) =
-                (ReaderStream::new(orders), FramedWrite::new(stdin, LengthDelimitedCodec::new()));
-            while let Some(Ok(bytes)) = timeout(BEAT, orders.next()).await.unwrap_or(Some(Ok(Bytes::new())))
-                && frames.send(bytes).await.is_ok()
-            {}
-        };
-        let listen = async move {
-            let mut stderr = ReaderStream::with_capacity(stderr, 512);
-            while let Ok(heard) = timeout(SILENCE, stderr.next()).await {
-                match heard {
-                    Some(Ok(bytes)) => kept.add(&bytes),
-                    // Stdout ends next, and may still hold a checkpoint.
-                    _ => std::future::pending().await,
-                }
-            }
-        };
+        let (link, far_end) = tokio::io::duplex(BUFFER);
+        let (orders, mut reports) = tokio::io::split(far_end);
+        let stderr_tail = StderrTail::default();
+        let listen = listen_for_heartbeats(stderr, stderr_tail.clone());
         tokio::spawn(async move {
-            tokio::select! { biased; () = listen => {}, _ = tokio::io::copy_buf(&mut stdout, &mut reports) => {}, () = send => {} }
+            // Stderr is polled first, so that a dying worker's last message is kept before the link closes.
+            tokio::select! {
+                biased;
+                () = listen => tracing::warn!("a pod has stopped sending heartbeats"),
+                copied = tokio::io::copy_buf(&mut stdout, &mut reports) => {
+                    tracing::debug!(?copied, "a pod's link ended");
+                }
+                () = send_with_heartbeats(orders, stdin) => {}
+            }
             drop(process);
         });
-        (Box::new(near), last_words)
+        (Box::new(link), stderr_tail)
+    }
+}
+
+/// Sends `orders` in frames, and an empty frame whenever there has been nothing to send for a while.
+async fn send_with_heartbeats(orders: impl AsyncRead + Unpin, stdin: WriteHalf<SimplexStream>) {
+    let mut orders = ReaderStream::new(orders);
+    let mut frames = FramedWrite::new(stdin, LengthDelimitedCodec::new());
+    loop {
+        let frame = match timeout(BEAT, orders.next()).await {
+            Ok(Some(Ok(bytes))) => bytes,
+            Ok(_) => return,
+            Err(_elapsed) => Bytes::new(),
+        };
+        if frames.send(frame).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Keeps the end of stderr in `tail`, and returns when stderr has been silent for too long.
+async fn listen_for_heartbeats(stderr: ReadHalf<SimplexStream>, tail: StderrTail) {
+    let mut stderr = ReaderStream::with_capacity(stderr, 512);
+    while let Ok(next) = timeout(SILENCE, stderr.next()).await {
+        match next {
+            Some(Ok(bytes)) => tail.add(&bytes),
+            // When stderr closes, stdout may still hold a checkpoint, so leave it to stdout to end the link.
+            _ => std::future::pending().await,
+        }
     }
 }
 
 /// The next line of stdout. If there is none, the error is what stderr says.
-async fn line(stdout: &mut BufReader<ReadHalf<SimplexStream>>, stderr: &mut ReadHalf<SimplexStream>) -> Result<String> {
+async fn next_line(
+    stdout: &mut BufReader<ReadHalf<SimplexStream>>,
+    stderr: &mut ReadHalf<SimplexStream>,
+) -> Result<String> {
     let mut line = String::new();
     if stdout.take(ANSWER_LIMIT).read_line(&mut line).await? == 0 {
         stderr.take(ANSWER_LIMIT).read_to_string(&mut line).await?;
-        return Err(anyhow!("the command ended. {}", line.trim()));
+        bail!("the command ended. {}", line.trim());
     }
     Ok(line.trim_end().to_owned())
 }

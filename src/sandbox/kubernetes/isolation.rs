@@ -9,7 +9,7 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 
-use super::{APPLY, Cluster, call, exec::Exec, pods::Held, spec::Role};
+use super::{APPLY_HINT, Cluster, call, exec::Exec, pods::PodHandle, spec::Role};
 use crate::core::user_error::user_error;
 
 fn restricts(policy: &NetworkPolicySpec, direction: &str) -> bool {
@@ -25,13 +25,14 @@ fn lets_out(policy: &NetworkPolicySpec) -> bool {
 }
 
 impl Cluster {
-    /// Policies add up, so one that allows anything opens a way that the proof, with its one address, would miss.
+    /// Checks that Atoll's network policies exist, and that no other policy opens anything. Policies add up, and
+    /// [`prove`] tries only one address, so it would miss such an opening.
     pub(super) async fn check_policies(&self) -> Result<()> {
-        let (api, namespace) =
-            (Api::<NetworkPolicy>::namespaced(self.pods.clone().into(), &self.namespace), &self.namespace);
+        let namespace = &self.namespace;
+        let api = Api::<NetworkPolicy>::namespaced(self.pods.clone().into(), namespace);
         let policies = call(api.list(&ListParams::default())).await;
         let policies =
-            policies.map_err(|error| user_error(format!("cannot read the network policies: {error}"), APPLY))?;
+            policies.map_err(|error| user_error(format!("cannot read the network policies: {error}"), APPLY_HINT))?;
         for role in [Role::Sandbox, Role::Listener] {
             let mut selecting = Vec::new();
             for (name, policy) in policies.iter().filter_map(|policy| Some((policy.name_any(), policy.spec.as_ref()?)))
@@ -49,10 +50,13 @@ impl Cluster {
                 selecting.push(policy);
             }
             let is_closed = |direction| selecting.iter().any(|policy| restricts(policy, direction));
-            // A listener that nobody may call would prove nothing about the caller.
+            // The listener must accept calls. Otherwise a blocked call would not show that the caller's policy works.
             let can_prove = role == Role::Sandbox || selecting.iter().any(|policy| lets_in(policy));
             if !(is_closed("Ingress") && is_closed("Egress") && can_prove) {
-                return Err(user_error(format!("the namespace {namespace} lacks Atoll's network policies"), APPLY));
+                return Err(user_error(
+                    format!("the namespace {namespace} lacks Atoll's network policies"),
+                    APPLY_HINT,
+                ));
             }
         }
         Ok(())
@@ -60,18 +64,18 @@ impl Cluster {
 }
 
 /// Has a sandbox call a listener that is open to it, so that only the sandbox's own policy is in the way.
-pub async fn prove(caller: &Held, listener: &Held, parcel: &Bytes) -> Result<()> {
+pub async fn prove(caller: &PodHandle, listener: &PodHandle, parcel: &Bytes) -> Result<()> {
     let start = async |pod| {
         let mut probe = Exec::worker(pod, parcel, "probe").await?;
-        ensure!(probe.answer().await? == "listening", "a pod spoke out of turn");
+        ensure!(probe.read_line().await? == "listening", "a pod gave an unexpected answer");
         Ok(probe)
     };
     let reaches = async |probe: &mut Exec| {
-        probe.say(&listener.address).await?;
-        match probe.answer().await?.as_str() {
+        probe.send_line(&listener.address).await?;
+        match probe.read_line().await?.as_str() {
             "reached" => Ok(true),
             "blocked" => Ok(false),
-            _ => bail!("a pod spoke out of turn"),
+            _ => bail!("a pod gave an unexpected answer"),
         }
     };
     let (mut outside, mut inside) = tokio::try_join!(start(caller), start(listener))?;
@@ -81,7 +85,7 @@ pub async fn prove(caller: &Held, listener: &Held, parcel: &Bytes) -> Result<()>
             "use a cluster whose network plugin enforces policies, such as Calico or Cilium",
         ));
     }
-    // A call to a listener that has died fails as well.
+    // The call would also fail if the listener had died, so have the listener call itself.
     ensure!(reaches(&mut inside).await?, "the listener pod does not answer at its own address");
     Ok(())
 }

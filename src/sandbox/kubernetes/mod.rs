@@ -20,9 +20,9 @@ use tokio::sync::broadcast;
 use tokio_util::task::TaskTracker;
 
 use self::{
-    exec::{Exec, LastWords},
-    pods::Held,
-    spec::{OWNER, Role, Survey},
+    exec::{Exec, StderrTail},
+    pods::PodHandle,
+    spec::{ImageFacts, OWNER, Role},
 };
 use super::{Backend, Container, Image, Owner, Progress, Source, bundle::WorkerBundle, runtime};
 use crate::{
@@ -35,13 +35,13 @@ use crate::{
     link::Duplex,
 };
 
-/// As `deploy/kubernetes` names it.
+/// The default namespace, which `deploy/kubernetes` makes.
 const NAMESPACE: &str = "atoll-sandboxes";
-const APPLY: &str = "apply deploy/kubernetes/sandboxes.yaml, and see that `namespace` under [kubernetes] names its \
-    namespace and that this account has its Role";
-/// For one call to the API server.
-const PATIENCE: Duration = Duration::from_mins(1);
-/// The pods that prove the isolation can be evicted like any other.
+const APPLY_HINT: &str = "apply deploy/kubernetes/sandboxes.yaml, and see that `namespace` under [kubernetes] names \
+    its namespace and that this account has its Role";
+/// How long one call to the API server may take.
+const API_TIMEOUT: Duration = Duration::from_mins(1);
+/// How often the proof of isolation is tried, since its pods can be evicted like any other.
 const PROOF_TRIES: u32 = 8;
 
 #[derive(Clone)]
@@ -50,45 +50,43 @@ pub struct Cluster {
     namespace: String,
     config: Arc<Config>,
     owner: Owner,
-    outfit: Arc<OnceLock<Outfit>>,
-    /// How many sandboxes are running. While there are any, room will come free.
+    prepared: Arc<OnceLock<PreparedImage>>,
+    /// How many sandboxes are running. While there are any, a pod that finds no room can wait for one to end.
     running: Arc<AtomicUsize>,
+    /// Announces why a pod is waiting for room.
     crowding: broadcast::Sender<String>,
+    /// The tasks that make and remove pods. Atoll waits for them before it exits.
     removals: TaskTracker,
 }
 
-/// What turns a pod of the user's image into a sandbox.
-struct Outfit {
-    survey: Survey,
+/// What is needed to turn a pod of the user's image into a sandbox.
+struct PreparedImage {
+    facts: ImageFacts,
     parcel: Bytes,
 }
 
-struct Running {
-    pod: Held,
-    last_words: LastWords,
+struct RunningPod {
+    pod: PodHandle,
+    stderr_tail: StderrTail,
 }
 
-/// One call to the API server, with the server's own words for a refusal.
+/// Makes one call to the API server. If the server refuses it, the error is an [`ApiRefusal`].
 async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(PATIENCE, request).await.context("the API server does not answer")? {
-        Err(kube::Error::Api(status)) => Err(Refusal { code: status.code, message: status.message }.into()),
+    match tokio::time::timeout(API_TIMEOUT, request).await.context("the API server does not answer")? {
+        Err(kube::Error::Api(status)) => {
+            tracing::debug!(code = status.code, "the API server refuses a call: {}", status.message);
+            Err(ApiRefusal { code: status.code, message: status.message }.into())
+        }
         other => Ok(other?),
     }
 }
 
-#[derive(Debug)]
-struct Refusal {
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct ApiRefusal {
     code: u16,
     message: String,
 }
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 impl Cluster {
     pub async fn connect(config: &Config, owner: Owner) -> Result<Self> {
@@ -97,6 +95,7 @@ impl Cluster {
                 None => kube::Config::infer().await?,
                 context => kube::Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?,
             };
+            tracing::debug!(url = %access.cluster_url, "found a cluster");
             anyhow::Ok(kube::Client::try_from(access)?)
         };
         let hint = "set KUBECONFIG, or `context` under [kubernetes]";
@@ -107,15 +106,15 @@ impl Cluster {
             namespace,
             config: Arc::new(config.clone()),
             owner,
-            outfit: Arc::default(),
+            prepared: Arc::default(),
             running: Arc::default(),
             crowding: broadcast::Sender::new(1),
             removals: TaskTracker::new(),
         };
         match cluster.own_pods().await {
             Ok(_) => Ok(cluster),
-            Err(error) if error.is::<Refusal>() => {
-                Err(user_error(format!("the cluster refuses Atoll: {error}"), APPLY))
+            Err(error) if error.is::<ApiRefusal>() => {
+                Err(user_error(format!("the cluster refuses Atoll: {error}"), APPLY_HINT))
             }
             Err(error) => bail!("cannot reach the cluster: {error}\nhint: see that `kubectl get pods` works"),
         }
@@ -136,23 +135,43 @@ impl Cluster {
         Ok(names.len())
     }
 
+    async fn prepare_with_retries(
+        &self,
+        image: &str,
+        with_agent: bool,
+        progress: Progress<'_>,
+    ) -> Result<PreparedImage> {
+        let mut tries = 1;
+        loop {
+            match self.prepare_once(image, with_agent, progress).await {
+                Ok(prepared) => return Ok(prepared),
+                Err(error) if error.is::<UserError>() => return Err(error),
+                Err(error) if tries == PROOF_TRIES => {
+                    return Err(error.context(format!("lost the pods that prove the isolation {tries} times")));
+                }
+                Err(error) => tracing::warn!(tries, "the proof of isolation will be tried again: {error:#}"),
+            }
+            tries += 1;
+        }
+    }
+
     /// Learns what the image is like, packs the bundle for it, and proves that its pods reach nothing.
-    async fn fit_out(&self, image: &str, with_agent: bool, progress: Progress<'_>) -> Result<Outfit> {
+    async fn prepare_once(&self, image: &str, with_agent: bool, progress: Progress<'_>) -> Result<PreparedImage> {
         let listener = self.launch(Role::Listener, image, None, false).await?;
-        let facts = Exec::open(&listener, spec::SURVEY).await?.finish().await?;
-        let survey = Survey::read(&facts, self.config.kubernetes.user).map_err(|lack| {
+        let output = Exec::open(&listener, spec::INSPECT_IMAGE).await?.finish().await?;
+        let facts = ImageFacts::read(&output, self.config.kubernetes.user).map_err(|lack| {
             user_error(format!("{image} cannot be a sandbox: {lack}"), "choose another `image`, or add what it lacks")
         })?;
         let agent = Some(&self.config.agent).filter(|agent| with_agent && agent.kind != AgentKind::Command);
         let no_pip = async |_, _| Err(anyhow!("there is no `python3 -m pip` here"));
         let runtime = match agent {
-            Some(agent) => runtime::obtain(agent, &survey.arch, progress, no_pip).await?,
+            Some(agent) => runtime::obtain(agent, &facts.arch, progress, no_pip).await?,
             None => None,
         };
-        let outfit =
-            Outfit { parcel: parcel::of(WorkerBundle::gather(&survey.arch, runtime.as_ref())?).await?, survey };
-        let caller = self.launch(Role::Sandbox, image, Some(&outfit.survey), false).await?;
-        isolation::prove(&caller, &listener, &outfit.parcel).await?;
+        let parcel = parcel::of(WorkerBundle::gather(&facts.arch, runtime.as_ref())?).await?;
+        let prepared = PreparedImage { facts, parcel };
+        let caller = self.launch(Role::Sandbox, image, Some(&prepared.facts), false).await?;
+        isolation::prove(&caller, &listener, &prepared.parcel).await?;
         if let Some(program) = agent.map(runtime::program) {
             let script = format!("sh {}/start worker try '{program}'", crate::link::BUNDLE);
             let complaint = Exec::open(&caller, &script).await?.finish().await?;
@@ -164,13 +183,14 @@ impl Cluster {
                 ));
             }
         }
-        Ok(outfit)
+        Ok(prepared)
     }
 }
 
 #[async_trait]
 impl Backend for Cluster {
-    /// Nodes come and go, and a Role cannot see them. So this is the most that a run's pods may use.
+    /// Reports the most that a run's pods may use. The cluster's real size is unknown, because nodes come and go, and
+    /// Atoll's Role may not list them.
     fn machine(&self) -> Machine {
         let pods = 2 * self.config.workers.map_or(8, usize::from) + 1;
         let cpus = (spec::cpu_limit(&self.config) * pods as f64).ceil() as usize;
@@ -197,32 +217,24 @@ impl Backend for Cluster {
         self.check_policies().await?;
         self.remove_own(pods::has_ended).await?;
         progress(format!("Proving that a pod in {} is cut off from the network.", self.namespace));
-        let attempts = async {
-            let mut tries = 1;
-            loop {
-                match self.fit_out(&image, with_agent, progress).await {
-                    Err(error) if !error.is::<UserError>() && tries < PROOF_TRIES => tries += 1,
-                    Err(error) if !error.is::<UserError>() => {
-                        return Err(error.context(format!("lost the pods that prove the isolation {tries} times")));
-                    }
-                    ended => return ended,
-                }
-            }
-        };
-        let explain = async {
+        let report_crowding = async {
             progress(format!("Waiting for room: {}", self.crowded().await));
             std::future::pending().await
         };
-        _ = self.outfit.set(tokio::select! { outfit = attempts => outfit?, never = explain => never });
+        let prepared = tokio::select! {
+            prepared = self.prepare_with_retries(&image, with_agent, progress) => prepared?,
+            never = report_crowding => never,
+        };
+        self.prepared.get_or_init(|| prepared);
         Ok(Image(image))
     }
 
     async fn start(&self, image: &Image, with_services: bool) -> Result<(Box<dyn Container>, Box<dyn Duplex>)> {
-        let outfit = self.outfit.get().context("the image was not prepared")?;
-        let mut pod = self.launch(Role::Sandbox, &image.0, Some(&outfit.survey), with_services).await?;
+        let prepared = self.prepared.get().context("the image was not prepared")?;
+        let mut pod = self.launch(Role::Sandbox, &image.0, Some(&prepared.facts), with_services).await?;
         pod.count_as_running();
-        let (link, last_words) = Exec::worker(&pod, &outfit.parcel, "pod").await?.into_link();
-        Ok((Box::new(Running { pod, last_words }), link))
+        let (link, stderr_tail) = Exec::worker(&pod, &prepared.parcel, "pod").await?.into_link();
+        Ok((Box::new(RunningPod { pod, stderr_tail }), link))
     }
 
     async fn snapshots(&self, _: &str) -> Result<Vec<(Image, String)>> {
@@ -240,8 +252,8 @@ impl Backend for Cluster {
 }
 
 #[async_trait]
-impl Container for Running {
-    /// The kubelet measures it, and evicts a pod that uses too much.
+impl Container for RunningPod {
+    /// Atoll need not measure this, because the kubelet does, and evicts a pod that uses too much.
     async fn disk_used(&self) -> Result<u64> {
         Ok(0)
     }
@@ -255,6 +267,6 @@ impl Container for Running {
     }
 
     fn last_words(&self) -> String {
-        self.last_words.get()
+        self.stderr_tail.get()
     }
 }

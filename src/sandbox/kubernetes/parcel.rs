@@ -24,9 +24,10 @@ pub fn unpack() -> String {
     )
 }
 
-/// A commit's name on a line, and then the pack that holds it. Compressing is slow, so it is cached.
+/// Makes a parcel: a line with a commit's id, and then a pack that holds the commit. Packing is slow, so it is cached.
 pub async fn of(bundle: WorkerBundle) -> Result<Bytes> {
-    let (folder, _turn) = (runtime::cache_dir()?.join("parcels"), runtime::take_turn("parcels").await?);
+    let folder = runtime::cache_dir()?.join("parcels");
+    let _lock = runtime::take_turn("parcels").await?;
     let packed = tokio::task::spawn_blocking(move || {
         let place = folder.join(bundle.fingerprint()?);
         if !place.exists() {
@@ -41,7 +42,7 @@ pub async fn of(bundle: WorkerBundle) -> Result<Bytes> {
     packed.await?
 }
 
-/// Keeps those of the last hour, which other repositories may be using.
+/// Removes parcels that are over an hour old. Runs in other repositories may be using the newer ones.
 fn remove_old(folder: &Path) -> Result<()> {
     for parcel in fs::read_dir(folder)?.flatten() {
         if parcel.metadata()?.modified()?.elapsed().is_ok_and(|age| age > Duration::from_hours(1)) {

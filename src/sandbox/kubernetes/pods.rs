@@ -1,6 +1,6 @@
 //! A pod's life: waiting for room, telling why it does not start or why it ended, and removing it.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{mem::discriminant, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
@@ -11,28 +11,33 @@ use kube::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Cluster, Refusal, call,
-    spec::{Role, SERVICE, Survey},
+    ApiRefusal, Cluster, call,
+    spec::{ImageFacts, Role, SERVICE},
 };
 use crate::{
     core::limit::LimitExceeded,
     core::{text, user_error::user_error},
 };
 
-/// Dropping it removes the pod.
-pub struct Held {
+/// The pause between two looks at a starting pod grows from the first to the longest.
+const FIRST_POLL: Duration = Duration::from_millis(100);
+const LONGEST_POLL: Duration = Duration::from_secs(3);
+
+/// A pod that Atoll made. Dropping the handle removes the pod.
+pub struct PodHandle {
     pub cluster: Cluster,
     pub name: String,
     pub address: String,
     is_counted: bool,
 }
 
-enum Stage {
+#[derive(Debug)]
+enum StartState {
     Running,
     Starting,
     /// There is no room for it, for this reason.
     Crowded(String),
-    /// The kubelet will try again.
+    /// A container could not be made, and the kubelet will try again.
     Stuck(anyhow::Error),
     Failed(anyhow::Error),
 }
@@ -41,31 +46,39 @@ pub fn has_ended(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
-fn stage(pod: Pod) -> Stage {
-    let (has_ended, status) = (has_ended(&pod), pod.status.unwrap_or_default());
+fn start_state(pod: Pod) -> StartState {
     if pod.metadata.deletion_timestamp.is_some() {
-        return Stage::Failed(anyhow!("the pod was deleted as it started"));
+        return StartState::Failed(anyhow!("the pod was deleted as it started"));
     }
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    // An evicted pod's containers end too, through no fault of their own.
-    if let Some(trouble) = containers.filter(|_| status.reason.is_none()).find_map(trouble) {
-        return trouble;
+    let has_ended = has_ended(&pod);
+    let status = pod.status.unwrap_or_default();
+    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    // An evicted pod has a reason of its own. Its containers end too, but they are not to blame.
+    if status.reason.is_none()
+        && let Some(problem) = containers.find_map(container_problem)
+    {
+        return problem;
+    }
+    if has_ended {
+        return StartState::Failed(anyhow!("the pod ended as it started. {}", status.message.unwrap_or_default()));
     }
     let mut conditions = status.conditions.into_iter().flatten();
     match conditions.find(|condition| condition.type_ == "PodScheduled" && condition.status == "False") {
-        _ if has_ended => Stage::Failed(anyhow!("the pod ended as it started. {}", status.message.unwrap_or_default())),
-        Some(unplaced) => Stage::Crowded(format!("no node takes the pod: {}", unplaced.message.unwrap_or_default())),
-        None if status.phase.as_deref() == Some("Running") && status.pod_ip.is_some() => Stage::Running,
-        None => Stage::Starting,
+        Some(unplaced) => {
+            StartState::Crowded(format!("no node takes the pod: {}", unplaced.message.unwrap_or_default()))
+        }
+        None if status.phase.as_deref() == Some("Running") && status.pod_ip.is_some() => StartState::Running,
+        None => StartState::Starting,
     }
 }
 
-fn trouble(container: &ContainerStatus) -> Option<Stage> {
-    let (state, image) = (container.state.as_ref()?, &container.image);
+fn container_problem(container: &ContainerStatus) -> Option<StartState> {
+    let state = container.state.as_ref()?;
+    let image = &container.image;
     let ended = state.terminated.as_ref().or(container.last_state.as_ref().and_then(|last| last.terminated.as_ref()));
     if let Some(ended) = ended {
         let words = text::tail(ended.message.as_deref().unwrap_or_default(), 2000);
-        return Some(Stage::Failed(match container.name.strip_prefix(SERVICE) {
+        return Some(StartState::Failed(match container.name.strip_prefix(SERVICE) {
             Some(name) => user_error(
                 format!("the service {name} exited, or was not ready in time\n{words}"),
                 format!("fix [services.{name}]. In a pod it cannot be root: see `service_users` under [kubernetes]"),
@@ -81,73 +94,89 @@ fn trouble(container: &ContainerStatus) -> Option<Stage> {
     let hint = "fix `image`, or `pull_secrets` under [kubernetes] if the image is private";
     match waiting.reason.as_deref()? {
         "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
-            Some(Stage::Stuck(user_error(format!("the cluster cannot pull {image}: {cause}"), hint)))
+            Some(StartState::Stuck(user_error(format!("the cluster cannot pull {image}: {cause}"), hint)))
         }
         "CreateContainerConfigError" | "CreateContainerError" => {
-            Some(Stage::Stuck(anyhow!("the cluster cannot make a container of {image}: {cause}")))
+            Some(StartState::Stuck(anyhow!("the cluster cannot make a container of {image}: {cause}")))
         }
         _ => None,
     }
 }
 
 impl Cluster {
-    /// A running pod. It waits for room as long as a sandbox of this run may yet free some.
+    /// Makes a pod, and waits until it runs. If there is no room, it waits for as long as another sandbox of this run
+    /// may yet free some.
     pub(super) async fn launch(
         &self,
         role: Role,
         image: &str,
-        survey: Option<&Survey>,
+        facts: Option<&ImageFacts>,
         with_services: bool,
-    ) -> Result<Held> {
-        let (spec, limit) = (self.spec(role, image, survey, with_services)?, self.config.kubernetes.start_timeout);
-        let (mut held, mut since, mut pause) = (None, Instant::now(), Duration::from_millis(100));
+    ) -> Result<PodHandle> {
+        let spec = self.spec(role, image, facts, with_services)?;
+        let limit = self.config.kubernetes.start_timeout;
+        let mut handle: Option<PodHandle> = None;
+        let mut since = Instant::now();
+        let mut pause = FIRST_POLL;
+        let mut last_logged = None;
         loop {
-            let stage = match &mut held {
+            let state = match &mut handle {
                 None => match self.create(spec.clone()).await {
                     Ok(created) => {
-                        (held, since, pause) = (Some(created), Instant::now(), Duration::from_millis(100));
-                        Stage::Starting
+                        handle = Some(created);
+                        since = Instant::now();
+                        pause = FIRST_POLL;
+                        StartState::Starting
                     }
-                    Err(error) => refused(error),
+                    Err(error) => state_after_refusal(error),
                 },
-                Some(held) => {
-                    let pod = call(self.pods.get(&held.name)).await.context("lost a pod as it started")?;
-                    held.address = pod.status.as_ref().and_then(|status| status.pod_ip.clone()).unwrap_or_default();
-                    stage(pod)
+                Some(handle) => {
+                    let pod = call(self.pods.get(&handle.name)).await.context("lost a pod as it started")?;
+                    handle.address = pod.status.as_ref().and_then(|status| status.pod_ip.clone()).unwrap_or_default();
+                    start_state(pod)
                 }
             };
-            let (is_late, has_others) = (since.elapsed() > limit, self.running.load(Relaxed) > 0);
+            if last_logged != Some(discriminant(&state)) {
+                last_logged = Some(discriminant(&state));
+                tracing::debug!(pod = handle.as_ref().map(|handle| &handle.name), ?state, "a pod's state changed");
+            }
+            let is_late = since.elapsed() > limit;
+            let has_others = self.running.load(Relaxed) > 0;
             let waited = humantime::format_duration(limit);
-            match stage {
-                Stage::Running => return held.context("the pod is gone"),
-                Stage::Failed(error) => return Err(error),
-                // Where other pods have got past it, it is a passing fault, such as a registry's rate limit.
-                Stage::Stuck(error) if is_late || !has_others => return Err(error),
-                Stage::Crowded(why) if is_late && !has_others => {
+            match state {
+                StartState::Running => return handle.context("the pod is gone"),
+                StartState::Failed(error) => return Err(error),
+                // If other pods of this image run, the cause will probably pass, as a registry's rate limit does.
+                StartState::Stuck(error) if is_late || !has_others => return Err(error),
+                StartState::Crowded(why) if is_late && !has_others => {
                     let hint = "make room, or fix `node_selector`, `tolerations` or the requests under [kubernetes]";
                     return Err(user_error(format!("after {waited}, {why}"), hint));
                 }
-                Stage::Crowded(why) => {
-                    since = if has_others { Instant::now() } else { since };
+                StartState::Crowded(why) => {
+                    if has_others {
+                        since = Instant::now();
+                    }
+                    // This fails only if nobody is listening.
                     _ = self.crowding.send(why);
                 }
-                Stage::Starting if is_late => {
+                StartState::Starting if is_late => {
                     let hint = format!("see `kubectl -n {} get events`, or raise `start_timeout`", self.namespace);
                     return Err(user_error(format!("a pod of {image} did not start in {waited}"), hint));
                 }
-                Stage::Starting | Stage::Stuck(_) => {}
+                StartState::Starting | StartState::Stuck(_) => {}
             }
             sleep(pause).await;
-            pause = pause.mul_f64(1.15).min(Duration::from_secs(3));
+            pause = pause.mul_f64(1.15).min(LONGEST_POLL);
         }
     }
 
-    async fn create(&self, spec: Pod) -> Result<Held> {
+    async fn create(&self, spec: Pod) -> Result<PodHandle> {
         let cluster = self.clone();
-        // In a task of its own, so that a caller who stops waiting leaves no pod behind.
+        // This runs in a task of its own, so that a pod is still removed if the caller stops waiting for it.
         let created = self.removals.spawn(async move {
             let name = call(cluster.pods.create(&PostParams::default(), &spec)).await?.name_any();
-            Ok(Held { cluster, name, address: String::new(), is_counted: false })
+            tracing::debug!(pod = name, "made a pod");
+            Ok(PodHandle { cluster, name, address: String::new(), is_counted: false })
         });
         created.await?
     }
@@ -155,29 +184,35 @@ impl Cluster {
     /// If this fails, the pod still ends, because its link has closed.
     pub(super) async fn remove(&self, name: &str) {
         let delete = async || call(self.pods.delete(name, &DeleteParams::default())).await;
-        // What broke the link may have broken the pooled connection too.
-        if delete().await.is_err_and(|error| !error.is::<Refusal>()) {
-            _ = delete().await;
+        let mut deleted = delete().await;
+        // Whatever broke the link may have broken the pooled connection too, so try once more on a new one.
+        if deleted.as_ref().is_err_and(|error| !error.is::<ApiRefusal>()) {
+            deleted = delete().await;
+        }
+        match deleted {
+            Ok(_) => tracing::debug!(pod = name, "removed a pod"),
+            Err(error) => tracing::warn!(pod = name, "cannot remove a pod: {error:#}"),
         }
     }
 }
 
-fn refused(error: anyhow::Error) -> Stage {
-    let Some(Refusal { code, message }) = error.downcast_ref() else { return Stage::Failed(error) };
+/// The API server answers 403 both to a full quota and to a forbidden pod. Only its message tells them apart.
+fn state_after_refusal(error: anyhow::Error) -> StartState {
+    let Some(ApiRefusal { code, message }) = error.downcast_ref() else { return StartState::Failed(error) };
     match (code, message.split_once("exceeded quota: ")) {
-        (403, Some((_, quota))) => Stage::Crowded(format!("the namespace's quota is full: {quota}")),
+        (403, Some((_, quota))) => StartState::Crowded(format!("the namespace's quota is full: {quota}")),
         // Pods that are made at once contend for the quota's counter, and a new quota has none yet.
-        (409, _) => Stage::Starting,
-        (403, _) if message.contains("status unknown for quota") => Stage::Starting,
-        (400 | 403 | 404 | 422, _) => Stage::Failed(user_error(
+        (409, _) => StartState::Starting,
+        (403, _) if message.contains("status unknown for quota") => StartState::Starting,
+        (400 | 403 | 404 | 422, _) => StartState::Failed(user_error(
             format!("the cluster refuses the pod: {message}"),
             "fix [kubernetes] or [sandbox]",
         )),
-        _ => Stage::Failed(error),
+        _ => StartState::Failed(error),
     }
 }
 
-impl Held {
+impl PodHandle {
     pub fn count_as_running(&mut self) {
         self.is_counted = true;
         self.cluster.running.fetch_add(1, Relaxed);
@@ -189,7 +224,7 @@ impl Held {
             let pod = call(self.cluster.pods.get(&self.name)).await.ok()?;
             if pod.metadata.deletion_timestamp.is_some() || has_ended(&pod) {
                 let sandbox = &self.cluster.config.sandbox;
-                return overrun(&pod, LimitExceeded::Memory(sandbox.memory), LimitExceeded::Disk(sandbox.disk));
+                return exceeded_limit(&pod, LimitExceeded::Memory(sandbox.memory), LimitExceeded::Disk(sandbox.disk));
             }
             sleep(Duration::from_millis(250)).await;
         }
@@ -197,10 +232,10 @@ impl Held {
     }
 }
 
-fn overrun(pod: &Pod, memory: LimitExceeded, disk: LimitExceeded) -> Option<LimitExceeded> {
+fn exceeded_limit(pod: &Pod, memory: LimitExceeded, disk: LimitExceeded) -> Option<LimitExceeded> {
     let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
     if status.reason.as_deref() == Some("Evicted") {
-        // A node that runs short evicts too, in other words, and that is not the pod's fault.
+        // A node that is short of disk also evicts pods, through no fault of theirs. Only the message differs.
         let signs = ["exceeds the total limit of containers", "exceeded its local ephemeral storage limit"];
         return signs.iter().any(|sign| status.message.as_ref().is_some_and(|why| why.contains(sign))).then_some(disk);
     }
@@ -208,10 +243,11 @@ fn overrun(pod: &Pod, memory: LimitExceeded, disk: LimitExceeded) -> Option<Limi
     (ended.reason.as_deref() == Some("OOMKilled") && ended.exit_code != 0).then_some(memory)
 }
 
-impl Drop for Held {
+impl Drop for PodHandle {
     fn drop(&mut self) {
         self.cluster.running.fetch_sub(self.is_counted.into(), Relaxed);
-        let (cluster, name) = (self.cluster.clone(), std::mem::take(&mut self.name));
+        let cluster = self.cluster.clone();
+        let name = std::mem::take(&mut self.name);
         self.cluster.removals.spawn(async move { cluster.remove(&name).await });
     }
 }
@@ -226,7 +262,7 @@ mod tests {
     #[test]
     fn only_a_pods_own_excess_is_an_overrun() {
         let (memory, disk) = (LimitExceeded::Memory(Size(1)), LimitExceeded::Disk(Size(2)));
-        let of = |status| overrun(&serde_json::from_value(json!({ "status": status })).unwrap(), memory, disk);
+        let of = |status| exceeded_limit(&serde_json::from_value(json!({ "status": status })).unwrap(), memory, disk);
         let ended = |reason| json!({ "containerStatuses": [{ "state": { "terminated": { "reason": reason, "exitCode": 137 } } }] });
         let evicted = |message| json!({ "reason": "Evicted", "message": message });
         assert_eq!((of(ended("OOMKilled")), of(ended("Error"))), (Some(memory), None));

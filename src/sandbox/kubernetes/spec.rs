@@ -21,13 +21,13 @@ pub const MAIN: &str = "sandbox";
 /// What a service's container is called, before the service's own name.
 pub const SERVICE: &str = "service-";
 const ARCH: &str = "kubernetes.io/arch";
-/// Prints what [`Survey::read`] reads, with nothing but `sh` and `git`.
-pub const SURVEY: &str = r#"git version --build-options
+/// Prints what [`ImageFacts::read`] reads, with nothing but `sh` and `git`.
+pub const INSPECT_IMAGE: &str = r#"git version --build-options
 [ "$HOME" = / ] || [ ! -w "$HOME" ] || echo "home: $HOME"
 [ ! -w /tmp ] || echo "tmp: writable"
 [ ! -r /etc/passwd ] || while read -r line; do echo "account: $line"; done </etc/passwd"#;
 
-/// The network policies select by it.
+/// A pod's label `atoll.role`, by which the network policies select it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Sandbox,
@@ -35,8 +35,8 @@ pub enum Role {
 }
 
 /// What the image is like for the sandbox's user.
-pub struct Survey {
-    /// As Rust names it.
+pub struct ImageFacts {
+    /// The processor's architecture, as Rust names it.
     pub arch: String,
     home: String,
     has_tmp: bool,
@@ -44,12 +44,21 @@ pub struct Survey {
     accounts: String,
 }
 
-impl Survey {
-    pub fn read(output: &str, user: u32) -> Result<Self, &'static str> {
+/// Why an image cannot be a sandbox.
+#[derive(Debug, thiserror::Error)]
+pub enum UnfitImage {
+    #[error("it has no `git`")]
+    NoGit,
+    #[error("it is for neither x86_64 nor aarch64")]
+    UnknownArch,
+}
+
+impl ImageFacts {
+    pub fn read(output: &str, user: u32) -> Result<Self, UnfitImage> {
         let facts = |name: &'static str| output.lines().filter_map(move |line| line.strip_prefix(name));
-        let arch = facts("cpu: ").next().ok_or("it has no `git`")?;
+        let arch = facts("cpu: ").next().ok_or(UnfitImage::NoGit)?;
         let arch = ["x86_64", "aarch64"].into_iter().find(|known| *known == arch);
-        let arch = arch.ok_or("it is for neither x86_64 nor aarch64")?.to_owned();
+        let arch = arch.ok_or(UnfitImage::UnknownArch)?.to_owned();
         let home = facts("home: ").next().map_or(format!("{BUNDLE}/home"), String::from);
         let uid = user.to_string();
         let name = facts("account: ").find(|line| line.split(':').nth(2) == Some(&uid));
@@ -90,7 +99,9 @@ impl Cluster {
     fn hardened(&self, name: &str, image: &str, user: u32) -> Value {
         let Config { sandbox, kubernetes, .. } = &*self.config;
         let millis = |cpus: f64| format!("{}m", (cpus * 1000.0).round());
-        let (cpus, memory, disk) = (cpu_limit(&self.config), sandbox.memory.0, sandbox.disk.0);
+        let cpus = cpu_limit(&self.config);
+        let memory = sandbox.memory.0;
+        let disk = sandbox.disk.0;
         json!({
             "name": name,
             "image": image,
@@ -131,8 +142,8 @@ impl Cluster {
         container
     }
 
-    /// With no `survey`, the pod is the one in which it is made.
-    pub(super) fn spec(&self, role: Role, image: &str, survey: Option<&Survey>, with_services: bool) -> Result<Pod> {
+    /// `facts` is None for the first pod, in which the image is inspected.
+    pub(super) fn spec(&self, role: Role, image: &str, facts: Option<&ImageFacts>, with_services: bool) -> Result<Pod> {
         let Config { kubernetes, limits, services, .. } = &*self.config;
         let mut main = self.hardened(MAIN, image, kubernetes.user);
         // All work is done in an exec. This only holds the pod open, by reading a stdin that nobody writes to.
@@ -156,14 +167,17 @@ impl Cluster {
             mount("work", WORKTREE, "emptyDir", json!({})),
             mount("shm", "/dev/shm", "emptyDir", json!({ "medium": "Memory", "sizeLimit": shared_memory })),
         ];
-        let (mut annotations, mut nodes) = (json!({ "atoll.repo": self.owner.repo }), kubernetes.node_selector.clone());
+        let mut annotations = json!({ "atoll.repo": self.owner.repo });
+        let mut nodes = kubernetes.node_selector.clone();
         nodes.entry("kubernetes.io/os".into()).or_insert("linux".into());
-        if let Some(survey) = survey {
-            nodes.insert(ARCH.into(), node_arch(&survey.arch).into());
-            main["env"] = json!([{ "name": "HOME", "value": literal(&survey.home) }]);
-            mounts.extend((!survey.has_tmp).then(|| mount("tmp", "/tmp", "emptyDir", json!({}))));
+        if let Some(facts) = facts {
+            nodes.insert(ARCH.into(), node_arch(&facts.arch).into());
+            main["env"] = json!([{ "name": "HOME", "value": literal(&facts.home) }]);
+            if !facts.has_tmp {
+                mounts.push(mount("tmp", "/tmp", "emptyDir", json!({})));
+            }
             // Many programs fail for a user with no account, and only root could add one from inside.
-            annotations["atoll.passwd"] = json!(survey.accounts);
+            annotations["atoll.passwd"] = json!(facts.accounts);
             let file = json!({ "path": "passwd", "fieldRef": { "fieldPath": "metadata.annotations['atoll.passwd']" } });
             let mut accounts = mount("accounts", "/etc/passwd", "downwardAPI", json!({ "items": [file] }));
             accounts["subPath"] = json!("passwd");
@@ -171,7 +185,7 @@ impl Cluster {
         }
         main["volumeMounts"] = json!(mounts);
         let sidecars = services.iter().filter(|_| with_services).map(|(name, service)| self.sidecar(name, service));
-        // The last resort against a sandbox that keeps itself alive: longer than any issue or check may take.
+        // This deadline ends a sandbox that keeps itself alive. It is longer than any issue or check may take.
         let lifetime = (limits.iteration_timeout.saturating_mul(limits.issue_iterations))
             .saturating_add(limits.verify_timeout.saturating_mul(3))
             .clamp(Duration::from_hours(1), Duration::from_hours(24 * 365));
@@ -193,7 +207,7 @@ impl Cluster {
                 "securityContext": { "runAsNonRoot": true, "seccompProfile": { "type": "RuntimeDefault" } },
                 "runtimeClassName": kubernetes.runtime_class,
                 "nodeSelector": nodes,
-                // On a mixed cluster, this program can then be the worker.
+                // Prefer nodes of this program's own architecture, where it can serve as the worker itself.
                 "affinity": { "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [
                     { "weight": 100, "preference": { "matchExpressions": [own_arch] } },
                 ] } },
