@@ -7,8 +7,9 @@ pub struct Machine {
     pub memory: u64,
 }
 
-/// What an agent runtime and a modest build use. A sandbox's limit is a ceiling, not a reservation.
-const TYPICAL_MEMORY: u64 = 3 << 29;
+/// The memory that an agent's runtime and a modest build use. Sandboxes are counted at this size, because their own
+/// limit is a ceiling that few of them reach.
+const TYPICAL_MEMORY: u64 = 1536 << 20;
 
 impl Machine {
     fn sandboxes(self, limit: u64) -> usize {
@@ -28,8 +29,9 @@ impl Machine {
     }
 }
 
-/// Whether a run with `left` iterations may begin an issue while `open` others are unfinished. One issue
-/// always has its whole allowance set aside, so a capped run lands something.
+/// Whether a run with `left` iterations may begin an issue while `open` others are unfinished. There must be enough
+/// left for one issue to use its whole allowance and for the others to use a typical number, so that a capped run
+/// finishes something instead of beginning everything.
 pub fn may_begin(left: u32, open: usize, issue_iterations: u32) -> bool {
     const TYPICAL_ITERATIONS: u32 = 3;
     open == 0 || left >= issue_iterations.saturating_add(open as u32 * TYPICAL_ITERATIONS.min(issue_iterations))

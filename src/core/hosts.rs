@@ -16,11 +16,11 @@ pub struct HostRule {
     port: Option<u16>,
 }
 
-/// How far the rules open a name.
+/// Which addresses a sandbox may reach under a host's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Nowhere,
-    /// A wildcard: whoever controls the name must not be able to point it at the user's own network.
+    /// Only a wildcard allows the name, so whoever controls it must not be able to point it at the user's own network.
     Public,
     Anywhere,
 }
@@ -40,8 +40,11 @@ impl HostRule {
     }
 
     fn reach(&self, host: &str, port: u16) -> Reach {
+        let allows_port = self.port.map_or([80, 443].contains(&port), |own| own == port);
+        if !allows_port {
+            return Reach::Nowhere;
+        }
         match self.host.strip_prefix('*') {
-            _ if !self.port.map_or([80, 443].contains(&port), |own| own == port) => Reach::Nowhere,
             Some(suffix) if host.ends_with(suffix) => Reach::Public,
             None if self.host == host => Reach::Anywhere,
             _ => Reach::Nowhere,
@@ -99,7 +102,9 @@ fn is_public(address: IpAddr) -> bool {
             [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
                 is_public(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)).into())
             }
+            // Teredo is a tunnel that may end anywhere.
             [0x2001, 0, ..] => false,
+            // Only 2000::/3 is assigned to the public internet.
             [first, ..] => first & 0xe000 == 0x2000,
         },
     }

@@ -1,6 +1,6 @@
 //! `progress.txt`: what an agent added to it, how notes join it, and what others get to read of it.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use super::{issue::Number, text};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notes {
     Added(String),
-    /// Stands in place of all that the issue wrote before.
+    /// This replaces all the notes that the issue had before.
     Reworded(String),
 }
 
@@ -23,68 +23,93 @@ pub fn read(log: &[u8]) -> String {
 /// What the agent wrote while the file went from `before` to `after`. `own` is the issue's entry at the
 /// end of `before`, if the agent may reword it.
 pub fn measure(before: &[u8], after: &[u8], own: Option<&str>) -> Notes {
-    let ended = |text: String| if text.trim().is_empty() { String::new() } else { text.trim_end().to_owned() + "\n" };
-    if let Some(more) = after.strip_prefix(before).filter(|more| !more.contains(&0)) {
-        return Notes::Added(ended(read(more)));
+    // A zero byte means that the addition is UTF-16, which can only be decoded with the start of the file.
+    if let Some(more) = after.strip_prefix(before)
+        && !more.contains(&0)
+    {
+        return Notes::Added(with_one_line_end(&read(more)));
     }
-    let (before, after) = (ended(read(before)), ended(read(after)));
-    let reworded = own.and_then(|own| after.strip_prefix(before.strip_suffix(own)?));
-    if let Some(all) = reworded.filter(|all| !all.trim().is_empty()) {
-        return Notes::Reworded(all.to_owned());
+    let before = with_one_line_end(&read(before));
+    let after = with_one_line_end(&read(after));
+    if let Some(older_entries) = own.and_then(|own| before.strip_suffix(own))
+        && let Some(reworded) = after.strip_prefix(older_entries)
+        && !reworded.trim().is_empty()
+    {
+        return Notes::Reworded(reworded.to_owned());
     }
-    // Where an agent has overwritten or trimmed the file, a diff would drop the lines that old entries have too.
-    if before.lines().count() > 2 * after.lines().count() {
-        let old: std::collections::HashSet<_> = entries(&before).collect();
-        let mut new: Vec<_> = entries(&after).filter(|entry| !old.contains(entry)).collect();
-        new.reverse();
-        let unseen =
-            |entry: &&str| old.iter().find_map(|old| entry.strip_prefix(old)).unwrap_or(entry).trim_start().to_owned();
-        return Notes::Added(ended(new.iter().take(1000).map(unseen).collect::<Vec<_>>().join("\n\n")));
+    // If the agent has overwritten or trimmed the file, a diff would drop new lines that also occur in old entries.
+    let was_overwritten = before.lines().count() > 2 * after.lines().count();
+    let added = if was_overwritten { new_entries(&before, &after) } else { inserted_lines(&before, &after) };
+    Notes::Added(with_one_line_end(&added))
+}
+
+/// Blank text becomes empty.
+fn with_one_line_end(text: &str) -> String {
+    if text.trim().is_empty() { String::new() } else { format!("{}\n", text.trim_end()) }
+}
+
+/// The entries that only `after` has, oldest first. Of an old entry that has grown, only the new part counts.
+fn new_entries(before: &str, after: &str) -> String {
+    let old: HashSet<_> = entries(before).collect();
+    let new: Vec<_> = entries(after).filter(|entry| !old.contains(entry)).collect();
+    let mut parts = Vec::new();
+    for entry in new.into_iter().rev().take(1000) {
+        let new_part = old.iter().find_map(|old| entry.strip_prefix(old)).unwrap_or(entry);
+        parts.push(new_part.trim_start());
     }
-    let diff = TextDiff::configure().timeout(Duration::from_secs(5)).diff_lines(&before, &after);
+    parts.join("\n\n")
+}
+
+fn inserted_lines(before: &str, after: &str) -> String {
+    let diff = TextDiff::configure().timeout(Duration::from_secs(5)).diff_lines(before, after);
     let inserted = diff.iter_all_changes().filter(|change| change.tag() == ChangeTag::Insert);
-    Notes::Added(ended(inserted.map(|change| change.value()).collect()))
+    inserted.map(|change| change.value()).collect()
 }
 
 /// An issue's notes as they enter the log: as written, under a heading if they have none.
 pub fn entry(notes: &str, issue: Number, date: jiff::civil::Date) -> String {
     let notes = notes.trim_start_matches('\n');
-    match notes.lines().any(|line| line.starts_with("## ")) || notes.is_empty() {
-        true => notes.to_owned(),
-        false => format!("## {date} - {issue}\n\n{notes}"),
-    }
+    let has_heading = notes.lines().any(|line| line.starts_with("## "));
+    if has_heading || notes.is_empty() { notes.to_owned() } else { format!("## {date} - {issue}\n\n{notes}") }
 }
 
 /// The bytes to put after `log` for `entry`, in the log's own encoding and line ends.
 pub fn addition(log: &[u8], entry: &str) -> Vec<u8> {
     let encoding = Encoding::for_bom(log).map_or(UTF_8, |(encoding, _)| encoding);
     let end = encoding.decode_with_bom_removal(&log[log.len().saturating_sub(8)..]).0;
-    let gap = match end.replace('\r', "").as_str() {
-        _ if entry.is_empty() => "",
-        end if end.is_empty() || end.ends_with("\n\n") => "",
-        end if end.ends_with('\n') => "\n",
-        _ => "\n\n",
+    let unix_end = end.replace('\r', "");
+    let gap = if entry.is_empty() || unix_end.is_empty() || unix_end.ends_with("\n\n") {
+        ""
+    } else if unix_end.ends_with('\n') {
+        "\n"
+    } else {
+        "\n\n"
     };
     let more = format!("{gap}{entry}");
     let more = if end.contains("\r\n") { more.replace('\n', "\r\n") } else { more };
-    match encoding {
-        _ if encoding == UTF_16LE => more.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        _ if encoding == UTF_16BE => more.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        _ => more.into_bytes(),
+    if encoding == UTF_16LE {
+        more.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    } else if encoding == UTF_16BE {
+        more.encode_utf16().flat_map(u16::to_be_bytes).collect()
+    } else {
+        more.into_bytes()
     }
 }
 
 /// The entries of a log, newest first. One starts at a `##` heading or after a `---` line.
 pub fn entries(log: &str) -> impl Iterator<Item = &str> {
     let mut lines = log.split_inclusive('\n').rev();
-    let (mut start, mut end) = (log.len(), log.len());
+    let mut start = log.len();
+    let mut end = log.len();
     let next = move || {
         for line in lines.by_ref() {
             start -= line.len();
             let is_rule = line.trim_end() == "---";
             if is_rule || line.starts_with("## ") || start == 0 {
                 let from = if is_rule { start + line.len() } else { start };
-                return Some(log[from..std::mem::replace(&mut end, start)].trim());
+                let entry = log[from..end].trim();
+                end = start;
+                return Some(entry);
             }
         }
         None
@@ -102,7 +127,7 @@ fn lesson(entry: &str) -> String {
     text::head(&lesson, 600).into_owned()
 }
 
-/// The lessons that fit in `limit` bytes: the newest, after those that name one of `files`.
+/// The lessons that fit in `limit` bytes. Those that name one of `files` come first, and then the newest.
 pub fn digest<'a>(entries: impl Iterator<Item = &'a str>, files: &[String], limit: usize) -> String {
     let mut recent: Vec<_> = entries.take(500).collect();
     recent.sort_by_cached_key(|entry| !files.iter().take(20).any(|file| entry.contains(file)));
@@ -117,7 +142,9 @@ pub fn fit(parts: impl Iterator<Item = impl AsRef<str>>, limit: usize) -> String
         if all.len() + part.len() + 2 > limit {
             break;
         }
-        all += if all.is_empty() { "" } else { "\n\n" };
+        if !all.is_empty() {
+            all += "\n\n";
+        }
         all += &part;
     }
     all

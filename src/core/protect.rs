@@ -109,7 +109,7 @@ pub fn normal(path: &str) -> Option<String> {
     for part in path.split('/') {
         match part {
             "" | "." => {}
-            // Above any folder is still any folder.
+            // `**` matches any folder, so it matches that folder's parent too.
             ".." if parts.last() == Some(&"**") => {}
             ".." => _ = parts.pop()?,
             name => parts.push(name),
@@ -145,27 +145,32 @@ pub fn scripts(command: &str) -> Vec<String> {
     for simple in command.split([';', '&', '|', '\n']) {
         let words: Vec<_> = words(simple).collect();
         for (place, &word) in words.iter().enumerate().filter(|(_, word)| !word.starts_with('-')) {
-            let before = words[..place].iter().rev().find(|word| !word.starts_with('-') || ["-m", "-c"].contains(word));
-            let is_wrapper = |word: &str| WRAPPERS.contains(&word) || word.starts_with(|c: char| c.is_ascii_digit());
-            // A pattern names one file, so it does no harm if this is in fact a folder.
-            let has_no_ending = word.rsplit_once('/').is_some_and(|(_, name)| !name.is_empty() && !name.contains('.'));
-            let is_run = has_no_ending
-                || match before {
-                    Some(program) if !is_wrapper(program) => {
-                        INTERPRETERS.contains(&program.rsplit('/').next().unwrap_or(program))
-                    }
-                    _ => word.contains(['/', '.']),
-                };
             let path = word.trim_start_matches("/work/").trim_start_matches("./");
             let is_local = word.starts_with("./") && !path.ends_with(['/', '.']) && !path.is_empty();
-            if is_run || is_local || SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending)) {
+            let has_script_ending = SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending));
+            if is_local || has_script_ending || is_executed(word, &words[..place]) {
                 found.push(format!("{anywhere}{}", globset::escape(path)));
             }
-            let runner = RUNNERS.iter().find(|(program, _)| *program == word);
-            found.extend(runner.map(|(_, file)| format!("{anywhere}{file}")));
+            if let Some((_, file)) = RUNNERS.iter().find(|(program, _)| *program == word) {
+                found.push(format!("{anywhere}{file}"));
+            }
         }
     }
     found
+}
+
+/// Whether a command seems to run the file that `word` names, given the words before it.
+fn is_executed(word: &str, words_before: &[&str]) -> bool {
+    // A path with no file ending may be a program. If it is in fact a folder, its pattern matches no file.
+    if word.rsplit_once('/').is_some_and(|(_, name)| !name.is_empty() && !name.contains('.')) {
+        return true;
+    }
+    // A number is taken for a wrapper's argument, as in `timeout 60 ./check`.
+    let is_wrapper = |word: &str| WRAPPERS.contains(&word) || word.starts_with(|c: char| c.is_ascii_digit());
+    match words_before.iter().rfind(|word| !word.starts_with('-') || ["-m", "-c"].contains(word)) {
+        Some(program) if !is_wrapper(program) => INTERPRETERS.contains(&program.rsplit('/').next().unwrap_or(program)),
+        _ => word.contains(['/', '.']),
+    }
 }
 
 impl Protected {
@@ -229,7 +234,9 @@ impl Protected {
         let mut pending: Vec<String> = self.words.iter().cloned().chain(LIFECYCLE.map(String::from)).collect();
         while let Some(word) = pending.pop() {
             for name in [format!("pre{word}"), format!("post{word}"), word] {
-                if let Some(script) = package["scripts"][&name].as_str().filter(|_| !named.contains(&name)) {
+                if !named.contains(&name)
+                    && let Some(script) = package["scripts"][&name].as_str()
+                {
                     pending.extend(script.split([';', '&', '|']).flat_map(words).map(String::from));
                     named.insert(name);
                 }

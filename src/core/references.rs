@@ -86,18 +86,25 @@ pub fn blocks(issue: &Issue, text: &str) -> Vec<Number> {
 
 /// Words that look like the path of a file.
 pub fn files(issue: &Issue) -> BTreeSet<String> {
-    let is_file = |word: &&str| {
-        let Some((stem, extension)) = word.rsplit_once('.') else { return false };
-        let plain = extension.starts_with(char::is_alphabetic) && extension.chars().all(char::is_alphanumeric);
-        plain && !stem.is_empty() && !["e.g", "i.e"].contains(word) && extension.len() <= 6 && !word.starts_with("//")
-    };
-    [&issue.title, &issue.body]
-        .into_iter()
-        .flat_map(|text| text.split(|c: char| !c.is_alphanumeric() && !"./_-".contains(c)))
-        .map(|word| word.trim_end_matches('.').trim_start_matches("./"))
-        .filter(is_file)
-        .map(str::to_owned)
-        .collect()
+    let mut files = BTreeSet::new();
+    for text in [&issue.title, &issue.body] {
+        for word in text.split(|c: char| !c.is_alphanumeric() && !"./_-".contains(c)) {
+            let word = word.trim_end_matches('.').trim_start_matches("./");
+            if looks_like_file(word) {
+                files.insert(word.to_owned());
+            }
+        }
+    }
+    files
+}
+
+fn looks_like_file(word: &str) -> bool {
+    let Some((stem, extension)) = word.rsplit_once('.') else { return false };
+    let is_extension = extension.len() <= 6
+        && extension.starts_with(char::is_alphabetic)
+        && extension.chars().all(char::is_alphanumeric);
+    let is_url = word.starts_with("//");
+    is_extension && !stem.is_empty() && !is_url && !["e.g", "i.e"].contains(&word)
 }
 
 /// The items of the body's checklist, and whether each is ticked.

@@ -9,18 +9,21 @@ pub enum Signal {
 
 /// A signal counts only alone on a line, and outside a code block, where it would be a quotation.
 pub fn read(text: &str) -> Option<Signal> {
-    let mut said = None;
-    let mut fenced = None;
+    let mut signal = None;
+    let mut signal_in_block = None;
+    let mut is_in_block = false;
     for line in text.lines().map(str::trim) {
-        match (line.starts_with("```"), &mut fenced) {
-            (true, Some(_)) => fenced = None,
-            (true, None) => fenced = Some(None),
-            (false, Some(quoted)) => *quoted = of_line(line).or(*quoted),
-            (false, None) => said = of_line(line).or(said),
+        if line.starts_with("```") {
+            is_in_block = !is_in_block;
+            signal_in_block = None;
+        } else if is_in_block {
+            signal_in_block = of_line(line).or(signal_in_block);
+        } else {
+            signal = of_line(line).or(signal);
         }
     }
-    // A fence that never closes is stray output, not a quotation.
-    fenced.flatten().or(said)
+    // A code block that is never closed is stray output and not a quotation, so a signal in it counts.
+    signal_in_block.or(signal)
 }
 
 fn of_line(line: &str) -> Option<Signal> {

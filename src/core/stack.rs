@@ -50,17 +50,23 @@ impl Language {
 
 /// One stack for each outermost manifest. `read` gives a tracked file's text.
 pub fn detect(tracked: &[&str], read: impl Fn(&str) -> String) -> Vec<Stack> {
-    let mut manifests: Vec<_> = tracked
-        .iter()
-        .map(|path| path.split_at(path.rfind('/').map_or(0, |slash| slash + 1)))
-        .filter(|(folder, _)| {
-            folder.matches('/').count() <= 2
-                && !folder.split('/').any(|name| NOT_OURS.contains(&name) || name.starts_with('.'))
-        })
-        .filter_map(|(folder, file)| Some((Language::of(file)?, folder)))
-        .collect();
+    let mut manifests = Vec::new();
+    for path in tracked {
+        let (folder, file) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+        let is_shallow = folder.matches('/').count() <= 2;
+        let is_foreign = folder.split('/').any(|name| NOT_OURS.contains(&name) || name.starts_with('.'));
+        if let Some(language) = Language::of(file)
+            && is_shallow
+            && !is_foreign
+        {
+            manifests.push((language, folder));
+        }
+    }
     manifests.sort();
-    manifests.dedup_by(|later, earlier| later.0 == earlier.0 && later.1.starts_with(earlier.1));
+    // Drop a manifest that lies below another of the same language.
+    manifests.dedup_by(|(language, folder), (outer_language, outer)| {
+        language == outer_language && folder.starts_with(*outer)
+    });
     let stack = |(language, folder): (Language, &str)| {
         let own: Vec<_> = tracked.iter().filter_map(|path| path.strip_prefix(folder)).collect();
         let (setup, verify) = commands(language, &own, |file| read(&format!("{folder}{file}")));
@@ -102,7 +108,9 @@ fn python_setup(files: &[&str], read: impl Fn(&str) -> String) -> String {
         wanted.push(extra.map_or("-e .".into(), |extra| format!("-e '.[{extra}]'")));
     }
     let group = for_tests(manifest.get("dependency-groups"));
-    wanted.extend(group.map(|group| format!("--group {group}")));
+    if let Some(group) = group {
+        wanted.push(format!("--group {group}"));
+    }
     let lists = [
         "requirements.txt",
         "requirements-dev.txt",

@@ -49,19 +49,16 @@ pub fn plain(output: &[u8]) -> String {
 
 /// The line of a failed check's output that says most about the failure.
 pub fn evidence(output: &str) -> String {
-    let lines = || output.lines().map(str::trim).filter(|line| !line.is_empty());
+    let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     // pytest's heading comes before the line that names the test.
     let is_heading = |line: &str| ["FAILURES", "ERRORS"].contains(&line.trim_matches(['=', ' ']));
-    let names_a_test = |line: &&str| ["FAIL", "not ok", "ERROR", "✕"].iter().any(|sign| line.contains(sign));
-    head(
-        lines().filter(|line| !is_heading(line)).find(names_a_test).or(lines().next_back()).unwrap_or("no output"),
-        200,
-    )
-    .into_owned()
+    let names_a_test = |line: &str| ["FAIL", "not ok", "ERROR", "✕"].iter().any(|sign| line.contains(sign));
+    let first_failure = lines.iter().find(|line| names_a_test(line) && !is_heading(line));
+    head(first_failure.or(lines.last()).unwrap_or(&"no output"), 200).into_owned()
 }
 
 /// Makes text safe for a commit message or a comment: it closes no issue, pings nobody, skips no CI,
-/// and forges neither a trailer nor a hidden marker. A word joiner, which does not show, breaks each.
+/// and forges neither a trailer nor a hidden marker. It does so by inserting an invisible word joiner (U+2060).
 pub fn defuse(text: &str) -> String {
     static ACTIVE: LazyLock<Regex> = LazyLock::new(|| {
         let closing = r"\b(?:(?:re)?open|clos|fix|resolv|implement)\w*:?\s*(?:\S*[#!]\d|GH-\d|https?:)";

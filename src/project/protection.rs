@@ -54,7 +54,7 @@ fn inside(root: &Path, path: &Path) -> Option<String> {
     protect::normal(&path.strip_prefix(root).ok()?.to_str()?.replace('\\', "/"))
 }
 
-/// Where a path leads once links are followed. What a link points to is as good as the file itself.
+/// Where a path leads once links are followed. Changing a link's target changes the file, so it is protected too.
 fn real_path(root: &Path, path: &Path) -> Option<String> {
     inside(root, &path.canonicalize().ok()?)
 }
@@ -130,6 +130,9 @@ fn walk(root: &Path, start: &str, is_wanted: impl Fn(&str) -> bool) -> Vec<Strin
 }
 
 fn read_settings(path: &Path) -> Option<String> {
-    path.metadata().ok().filter(|file| file.is_file() && file.len() <= SETTINGS_LIMIT)?;
+    let file = path.metadata().ok()?;
+    if !file.is_file() || file.len() > SETTINGS_LIMIT {
+        return None;
+    }
     text::decode(&std::fs::read(path).ok()?).ok()
 }

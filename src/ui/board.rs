@@ -14,7 +14,7 @@ use crate::core::{
     usage::Usage,
 };
 
-/// A server runs for months, so only this much of the past is kept.
+/// A server runs for months, so only this many spans and items of news are kept.
 const SPANS: usize = 2000;
 const NEWS: usize = 50;
 /// The bytes of an agent's latest line that are kept.
@@ -22,9 +22,9 @@ const SAYING: usize = 240;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Board {
-    /// By lane.
+    /// The busy workers, by lane.
     pub workers: BTreeMap<usize, WorkerSlot>,
-    /// In the order in which they would land.
+    /// The issues in the merge queue, in the order in which they would land.
     pub queue: Vec<Number>,
     pub news: VecDeque<News>,
     pub limited_until: Option<Timestamp>,
@@ -70,6 +70,19 @@ pub enum Activity {
     Check,
 }
 
+/// Workers and checks number their lanes separately.
+#[derive(PartialEq, Eq)]
+enum Lane {
+    Worker(usize),
+    Check(usize),
+}
+
+impl Lane {
+    fn of(activity: Activity, number: usize) -> Self {
+        if activity == Activity::Check { Self::Check(number) } else { Self::Worker(number) }
+    }
+}
+
 /// An event that is worth a person's glance.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct News {
@@ -90,7 +103,7 @@ pub enum Tone {
 
 impl Board {
     pub fn absorb(&mut self, event: &Event) {
-        self.report(event);
+        self.add_news(event);
         let at = event.at;
         match (&event.kind, event.issue) {
             (EventKind::Started { title, lane }, Some(issue)) => {
@@ -100,28 +113,34 @@ impl Board {
             }
             (EventKind::Iteration { number }, Some(issue)) => {
                 let Some((lane, slot)) = self.slot(issue) else { return };
-                (slot.iteration, slot.is_mid_line) = (Some(*number), false);
+                slot.iteration = Some(*number);
+                slot.is_mid_line = false;
                 let is_repair = self.spans.iter().any(|span| span.issues == [issue] && span.was_sent_back());
                 self.open(if is_repair { Activity::Repair } else { Activity::Iteration }, lane, vec![issue], at);
             }
             (EventKind::Agent { stream, text }, Some(issue)) if *stream != Stream::Output => {
-                self.slot(issue).into_iter().for_each(|(_, slot)| slot.hear(*stream, text));
+                if let Some((_, slot)) = self.slot(issue) {
+                    slot.add_output(*stream, text);
+                }
             }
             (EventKind::Usage { usage }, Some(issue)) => {
                 self.usage += *usage;
-                self.slot(issue).into_iter().for_each(|(_, slot)| slot.tokens += usage.tokens());
+                if let Some((_, slot)) = self.slot(issue) {
+                    slot.tokens += usage.tokens();
+                }
             }
             (EventKind::Released { lane }, _) => {
                 self.workers.remove(lane);
-                self.close(false, *lane, at, None);
+                self.close(Lane::Worker(*lane), at, None);
             }
             (EventKind::Submitted, Some(issue)) if !self.queue.contains(&issue) => self.queue.push(issue),
             (EventKind::CheckStarted { issues, lane, .. }, _) => self.open(Activity::Check, *lane, issues.clone(), at),
-            (EventKind::CheckEnded { lane, verdict, .. }, _) => self.close(true, *lane, at, Some(*verdict)),
+            (EventKind::CheckEnded { lane, verdict, .. }, _) => self.close(Lane::Check(*lane), at, Some(*verdict)),
             (EventKind::Returned { .. }, Some(issue)) => {
                 self.queue.retain(|&queued| queued != issue);
-                let claim = self.spans.iter_mut().rfind(|span| span.issues == [issue] && !span.is_check());
-                claim.into_iter().for_each(|span| span.verdict = Some(Verdict::Failed));
+                if let Some(span) = self.spans.iter_mut().rfind(|span| span.issues == [issue] && !span.is_check()) {
+                    span.verdict = Some(Verdict::Failed);
+                }
             }
             (
                 EventKind::Parked { .. }
@@ -134,8 +153,12 @@ impl Board {
             }
             (EventKind::RateLimited { until }, _) => self.limited_until = Some(*until),
             (EventKind::RunEnded { .. }, _) => {
-                (self.workers, self.queue, self.limited_until) = Default::default();
-                self.spans.iter_mut().for_each(|span| _ = span.to.get_or_insert(at));
+                self.workers.clear();
+                self.queue.clear();
+                self.limited_until = None;
+                for span in &mut self.spans {
+                    span.to.get_or_insert(at);
+                }
             }
             _ => {}
         }
@@ -150,22 +173,26 @@ impl Board {
     }
 
     fn open(&mut self, activity: Activity, lane: usize, issues: Vec<Number>, from: Timestamp) {
-        self.close(activity == Activity::Check, lane, from, None);
+        self.close(Lane::of(activity, lane), from, None);
         let id = self.spans.back().map_or(0, |last| last.id + 1);
-        if self.spans.len() >= SPANS {
-            self.spans.iter().position(|span| span.to.is_some()).and_then(|oldest| self.spans.remove(oldest));
+        if self.spans.len() >= SPANS
+            && let Some(oldest_closed) = self.spans.iter().position(|span| span.to.is_some())
+        {
+            self.spans.remove(oldest_closed);
         }
         self.spans.push_back(Span { id, activity, lane, issues, from, to: None, verdict: None });
     }
 
-    fn close(&mut self, is_check: bool, lane: usize, at: Timestamp, verdict: Option<Verdict>) {
-        let last = self.spans.iter_mut().rfind(|span| span.lane == lane && span.is_check() == is_check);
-        if let Some(span) = last.filter(|span| span.to.is_none()) {
-            (span.to, span.verdict) = (Some(at), verdict);
+    fn close(&mut self, lane: Lane, at: Timestamp, verdict: Option<Verdict>) {
+        if let Some(span) = self.spans.iter_mut().rfind(|span| Lane::of(span.activity, span.lane) == lane)
+            && span.to.is_none()
+        {
+            span.to = Some(at);
+            span.verdict = verdict;
         }
     }
 
-    fn report(&mut self, event: &Event) {
+    fn add_news(&mut self, event: &Event) {
         let tone = match &event.kind {
             EventKind::RunStarted { .. } | EventKind::Notice { .. } => Tone::Plain,
             EventKind::Landed { .. } | EventKind::Proposed { .. } => Tone::Good,
@@ -179,7 +206,7 @@ impl Board {
             _ => return,
         };
         let Some((_, words)) = describe(&event.kind) else { return };
-        // An outage says the same on every try, and would push all else out.
+        // An outage gives the same warning on every try, so a repeat replaces the last item and pushes none out.
         self.news.pop_back_if(|last| last.issue == event.issue && last.text.lines().next() == words.lines().next());
         if self.news.len() == NEWS {
             self.news.pop_front();
@@ -200,12 +227,20 @@ impl Span {
 
 impl WorkerSlot {
     fn new(issue: Number, title: &str, since: Timestamp) -> Self {
-        let (title, saying) = (title.into(), String::new());
-        Self { issue, title, since, iteration: None, tokens: 0, stream: Stream::Text, saying, is_mid_line: false }
+        Self {
+            issue,
+            title: title.into(),
+            since,
+            iteration: None,
+            tokens: 0,
+            stream: Stream::Text,
+            saying: String::new(),
+            is_mid_line: false,
+        }
     }
 
-    /// Keeps the latest line that says anything.
-    fn hear(&mut self, stream: Stream, more: &str) {
+    /// Keeps the agent's latest line that is not blank.
+    fn add_output(&mut self, stream: Stream, more: &str) {
         self.is_mid_line &= stream == self.stream;
         for piece in text::tail(more, 4 * SAYING).split_inclusive('\n') {
             if self.is_mid_line {
@@ -213,7 +248,8 @@ impl WorkerSlot {
             } else if piece.trim().is_empty() {
                 continue;
             } else {
-                (self.stream, self.saying) = (stream, piece.trim_end_matches('\n').into());
+                self.stream = stream;
+                self.saying = piece.trim_end_matches('\n').into();
             }
             self.is_mid_line = !piece.ends_with('\n');
         }
@@ -248,7 +284,7 @@ mod tests {
     }
 
     #[test]
-    fn a_seat_shows_the_latest_line_as_it_grows() {
+    fn a_worker_shows_the_latest_line_as_it_grows() {
         let says = |text: &str| EventKind::Agent { stream: Stream::Text, text: text.into() };
         let board = after([session()[0].clone(), says("One.\nTw"), says("o."), says("\n\n")]);
         assert_eq!(board.workers[&1].saying, "Two.");

@@ -24,9 +24,9 @@ fn row(issue: &IssueStatus) -> String {
     let state = paint(style_of(issue.state), format!("{:<8}", issue.state));
     let mut row = format!("{:>6} {state} {}\n", issue.number, text::printable(&text::head(&issue.title, 100)));
     for (style, line) in [(DIM, &issue.reason), (BOLD, &issue.next)] {
-        row.extend(
-            line.iter().map(|line| format!("{:16}{}\n", "", paint(style, text::head(&text::one_line(line), 600)))),
-        );
+        if let Some(line) = line {
+            row += &format!("{:16}{}\n", "", paint(style, text::head(&text::one_line(line), 600)));
+        }
     }
     row
 }
@@ -38,10 +38,8 @@ fn spending(usage: &Usage, cost: Option<f64>) -> String {
 
 fn counts(status: &Status) -> String {
     let counts: Vec<_> = status.counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
-    paint(
-        BOLD,
-        format!("{}: {}", status.target, if counts.is_empty() { "no open issues".into() } else { counts.join(", ") }),
-    )
+    let counts = if counts.is_empty() { "no open issues".into() } else { counts.join(", ") };
+    paint(BOLD, format!("{}: {counts}", status.target))
 }
 
 pub fn status(status: &Status) -> String {
@@ -97,19 +95,19 @@ pub fn summary(summary: &Summary) -> String {
     report.extend(summary.flaky.iter().map(|test| format!("{} {}\n", paint(YELLOW, "Flaky:"), text::printable(test))));
     report += &spending(&summary.usage, summary.cost);
     if summary.iterations > 0 {
-        let (total, agents, checks, queued) =
-            (span(time.total), span(time.agents), span(time.checks), span(time.queued));
+        let [total, agents, checks, queued] = [time.total, time.agents, time.checks, time.queued].map(span);
         let iterations = text::count(summary.iterations as usize, "iteration");
         report += &format!(
             "Time: {total}. In all, agents worked {agents} in {iterations}, checks ran {checks}, and work waited {queued} to land.\n"
         );
-        report += match time.short_of_workers / time.total {
-            _ if time.queued > 2.0 * time.agents && time.checks > time.total / 2.0 => {
-                "More workers would not help: the checks set the pace.\n"
-            }
-            _ if time.starting > time.agents => "More workers would not help: starting sandboxes sets the pace.\n",
-            share if share > 0.3 => "More workers would help: ready issues waited for one for much of the run.\n",
-            _ => "More workers would not help much: one was usually free.\n",
+        report += if time.queued > 2.0 * time.agents && time.checks > time.total / 2.0 {
+            "More workers would not help: the checks set the pace.\n"
+        } else if time.starting > time.agents {
+            "More workers would not help: starting sandboxes sets the pace.\n"
+        } else if time.short_of_workers / time.total > 0.3 {
+            "More workers would help: ready issues waited for one for much of the run.\n"
+        } else {
+            "More workers would not help much: one was usually free.\n"
         };
     }
     if let Some(cause) = &summary.cause {

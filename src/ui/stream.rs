@@ -22,7 +22,7 @@ pub struct Printer<W> {
     pub(super) width: usize,
     is_live: bool,
     zone: TimeZone,
-    /// Each issue's unfinished line, so that eight agents' words do not mix.
+    /// Each issue's unfinished line. It is held back so that the text of different agents does not mix.
     partial: HashMap<Option<Number>, (Stream, String)>,
 }
 
@@ -116,8 +116,10 @@ impl<W: Write> Printer<W> {
         if self.partial.get(&event.issue).is_some_and(|(open, _)| *open != stream) {
             self.finish_line(event)?;
         }
-        let text = self.partial.remove(&event.issue).unwrap_or((stream, String::new())).1 + more;
-        let (mut rest, mut shown) = (text.as_str(), 0);
+        let mut text = self.partial.remove(&event.issue).map(|(_, unfinished)| unfinished).unwrap_or_default();
+        text += more;
+        let mut rest = text.as_str();
+        let mut shown = 0;
         while let Some(end) = line_end(rest, self.width) {
             shown += 1;
             if stream != Stream::Output || !self.is_live || shown <= OUTPUT_LINES {
@@ -132,7 +134,10 @@ impl<W: Write> Printer<W> {
     }
 
     fn finish_line(&mut self, event: &Event) -> std::io::Result<()> {
-        self.partial.remove(&event.issue).map_or(Ok(()), |(stream, rest)| self.agent_line(event, stream, &rest))
+        match self.partial.remove(&event.issue) {
+            Some((stream, unfinished)) => self.agent_line(event, stream, &unfinished),
+            None => Ok(()),
+        }
     }
 
     /// The gutter tells an agent's words from Atoll's, with or without colour.
@@ -151,7 +156,8 @@ impl<W: Write> Printer<W> {
             [only] => only.to_string(),
             _ => String::new(),
         };
-        let (time, issue) = (paint(DIM, clock(event.at, &self.zone)), paint(BOLD, format!("{issue:>5}")));
+        let time = paint(DIM, clock(event.at, &self.zone));
+        let issue = paint(BOLD, format!("{issue:>5}"));
         writeln!(self.out, "{time} {issue} {}", paint(style, format!("{gutter}{words}")))
     }
 }
@@ -159,8 +165,13 @@ impl<W: Write> Printer<W> {
 /// Where the first line of `text` ends, if that is known yet.
 fn line_end(text: &str, width: usize) -> Option<usize> {
     let fits = &text[..text.floor_char_boundary(width)];
-    let wrapped = || (fits.len() < text.len()).then(|| fits.rfind(' ').map_or(fits.len(), |space| space + 1));
-    fits.find('\n').map(|end| end + 1).or_else(wrapped)
+    if let Some(newline) = fits.find('\n') {
+        Some(newline + 1)
+    } else if fits.len() < text.len() {
+        Some(fits.rfind(' ').map_or(fits.len(), |space| space + 1))
+    } else {
+        None
+    }
 }
 
 #[cfg(test)]

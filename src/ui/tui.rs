@@ -21,9 +21,9 @@ use crate::core::{
 
 /// The key that opens each worker's stream.
 const KEYS: &str = "123456789abcdefghijklmnoprstuvwxyz";
-/// The lines that are kept of each.
+/// How many lines are kept of each worker's stream.
 const SCROLLBACK: usize = 200;
-/// What the time, the issue and the gutter take of a stream's line.
+/// How many columns of a stream's line go to the time, the issue and the gutter.
 const MARGIN: usize = 19;
 
 pub struct View {
@@ -63,33 +63,56 @@ fn short(tokens: u64) -> String {
 
 impl View {
     pub fn new(prices: Option<Prices>) -> Self {
-        let (board, target, issues, lanes, done, parked, streams, opened) = Default::default();
-        Self { board, prices, began: Timestamp::now(), target, issues, lanes, done, parked, streams, opened, width: 80 }
+        Self {
+            board: Board::default(),
+            prices,
+            began: Timestamp::now(),
+            target: String::new(),
+            issues: 0,
+            lanes: 0,
+            done: HashSet::new(),
+            parked: HashSet::new(),
+            streams: HashMap::new(),
+            opened: None,
+            width: 80,
+        }
     }
 
     pub fn absorb(&mut self, event: &Event) {
         self.board.absorb(event);
         match (&event.kind, event.issue) {
             (EventKind::RunStarted { target, issues, workers, .. }, _) => {
-                (self.target, self.issues, self.lanes) = (target.clone(), *issues, *workers.min(issues));
+                self.target = target.clone();
+                self.issues = *issues;
+                self.lanes = *workers.min(issues);
             }
             (EventKind::Started { lane, .. }, Some(issue)) => {
                 self.lanes = self.lanes.max(lane + 1);
                 self.parked.remove(&issue);
             }
-            (EventKind::Submitted, Some(issue)) => _ = self.parked.remove(&issue),
-            (EventKind::Landed { .. } | EventKind::Held { .. } | EventKind::Proposed { .. }, Some(issue)) => {
-                _ = self.done.insert(issue)
+            (EventKind::Submitted, Some(issue)) => {
+                self.parked.remove(&issue);
             }
-            (EventKind::Parked { .. }, Some(issue)) => _ = self.parked.insert(issue),
+            (EventKind::Landed { .. } | EventKind::Held { .. } | EventKind::Proposed { .. }, Some(issue)) => {
+                self.done.insert(issue);
+            }
+            (EventKind::Parked { .. }, Some(issue)) => {
+                self.parked.insert(issue);
+            }
             _ => {}
         }
+        self.add_to_stream(event);
+    }
+
+    /// Adds an event to the stream of the worker that has its issue, if there is one.
+    fn add_to_stream(&mut self, event: &Event) {
         let Some((&lane, _)) = self.board.workers.iter().find(|(_, slot)| Some(slot.issue) == event.issue) else {
             return;
         };
         let (printer, lines) =
             self.streams.entry(lane).or_insert_with(|| (Printer::new(Vec::new(), true), VecDeque::new()));
         printer.width = self.width.saturating_sub(MARGIN).max(20);
+        // Printing to memory cannot fail.
         _ = printer.print(event);
         let printed = std::mem::take(&mut printer.out);
         lines.extend(String::from_utf8_lossy(&printed).lines().map(|line| format!(" {}", line.replace('\t', "  "))));
@@ -123,14 +146,17 @@ impl View {
     }
 
     fn heading(&self, now: Timestamp) -> String {
-        let (usage, mut facts) = (self.board.usage, Vec::new());
+        let usage = self.board.usage;
+        let mut facts = Vec::new();
         if usage.requests > 0 {
             facts.push(format!("{} tokens in, {} out", short(usage.input_tokens), short(usage.output_tokens)));
-            facts.extend(self.prices.map(|prices| format!("cost {:.2}", usage.cost(&prices))));
+            if let Some(prices) = &self.prices {
+                facts.push(format!("cost {:.2}", usage.cost(prices)));
+            }
         }
         facts.push(since(self.began, now));
-        let (left, right) =
-            (format!(" {} {}", paint(CYAN.bold(), "Atoll"), paint(BOLD, &self.target)), facts.join(" · "));
+        let left = format!(" {} {}", paint(CYAN.bold(), "Atoll"), paint(BOLD, &self.target));
+        let right = facts.join(" · ");
         let gap = self.width.saturating_sub(measure_text_width(&left) + measure_text_width(&right) + 1).max(2);
         format!("{left}{:gap$}{}", "", paint(DIM, right))
     }
@@ -139,18 +165,26 @@ impl View {
         if self.target.is_empty() {
             return paint(DIM, " Getting the sandbox ready");
         }
-        let (done, parked) = (self.done.len(), self.parked.len());
+        let done = self.done.len();
+        let parked = self.parked.len();
         let active = self.board.workers.len() + self.board.queue.len();
-        let (total, width) = (self.issues.max(done + parked + active).max(1), (self.width / 3).min(40));
-        let (mut bar, mut counted, mut drawn) = (String::new(), 0, 0);
+        let total = self.issues.max(done + parked + active).max(1);
+        let width = (self.width / 3).min(40);
+        let mut bar = String::new();
+        let mut counted = 0;
+        let mut drawn = 0;
         for (style, count) in [(GREEN, done), (RED, parked), (CYAN, active)] {
             counted += count;
             let end = (counted * width).div_ceil(total);
-            bar += &paint(style, "━".repeat(end - std::mem::replace(&mut drawn, end)));
+            bar += &paint(style, "━".repeat(end - drawn));
+            drawn = end;
         }
         let mut words = paint(BOLD, format!("{done} of {} done", self.issues.max(done)));
         for (style, count, kind) in [(CYAN, active, "in flight"), (RED, parked, "parked")] {
-            words.extend((count > 0).then(|| paint(DIM, " · ") + &paint(style, format!("{count} {kind}"))));
+            if count > 0 {
+                words += &paint(DIM, " · ");
+                words += &paint(style, format!("{count} {kind}"));
+            }
         }
         format!(" {bar}{}  {words}", paint(DIM, "─".repeat(width - drawn)))
     }
@@ -159,7 +193,9 @@ impl View {
         let mut lines = vec![paint(DIM, " WORKERS")];
         let shown = self.lanes.min(room.saturating_sub(8).max(1));
         lines.extend((0..shown).map(|lane| self.worker(lane, now)));
-        lines.extend((shown < self.lanes).then(|| paint(DIM, format!("    and {} more", self.lanes - shown))));
+        if shown < self.lanes {
+            lines.push(paint(DIM, format!("    and {} more", self.lanes - shown)));
+        }
         if let Some(until) = self.board.limited_until.filter(|&until| until > now) {
             lines.push(paint(YELLOW, format!("    The provider's limit holds them for {}.", since(now, until))));
         }
@@ -170,7 +206,8 @@ impl View {
             String::new(),
             paint(DIM, " LATEST"),
         ]);
-        let (fitting, zone) = (room.saturating_sub(lines.len()), TimeZone::system());
+        let fitting = room.saturating_sub(lines.len());
+        let zone = TimeZone::system();
         for news in self.board.news.iter().skip(self.board.news.len().saturating_sub(fitting)) {
             let style = match news.tone {
                 Tone::Plain => Style::new(),
@@ -179,7 +216,8 @@ impl View {
                 Tone::Bad => RED,
             };
             let issue = news.issue.map(|issue| paint(BOLD, format!("{issue:<5} "))).unwrap_or_default();
-            let (time, words) = (paint(DIM, clock(news.at, &zone)), paint(style, text::one_line(&news.text)));
+            let time = paint(DIM, clock(news.at, &zone));
+            let words = paint(style, text::one_line(&news.text));
             lines.push(format!(" {time}  {issue}{words}"));
         }
         lines
@@ -210,16 +248,21 @@ impl View {
             }
             None => issue.to_string(),
         };
-        let target = self.board.checks().find(|check| check.issues.is_empty());
-        let target = target.map(|check| paint(CYAN, format!("checking {} {}", self.target, since(check.from, now))));
-        let entries: Vec<_> = target.into_iter().chain(self.board.queue.iter().take(30).map(entry)).collect();
+        let mut entries = Vec::new();
+        if let Some(check) = self.board.checks().find(|check| check.issues.is_empty()) {
+            entries.push(paint(CYAN, format!("checking {} {}", self.target, since(check.from, now))));
+        }
+        entries.extend(self.board.queue.iter().take(30).map(entry));
         format!("    {}", if entries.is_empty() { paint(DIM, "empty") } else { entries.join(&paint(DIM, "  ‹  ")) })
     }
 
     fn stream(&self, lane: usize, room: usize, now: Timestamp) -> Vec<String> {
-        let lines = self.streams.get(&lane).map(|(_, lines)| lines).into_iter();
-        let latest = lines.flat_map(|lines| lines.iter().skip(lines.len().saturating_sub(room.saturating_sub(2))));
-        [self.worker(lane, now), paint(DIM, "─".repeat(self.width))].into_iter().chain(latest.cloned()).collect()
+        let mut lines = vec![self.worker(lane, now), paint(DIM, "─".repeat(self.width))];
+        if let Some((_, stream)) = self.streams.get(&lane) {
+            let fitting = room.saturating_sub(lines.len());
+            lines.extend(stream.iter().skip(stream.len().saturating_sub(fitting)).cloned());
+        }
+        lines
     }
 }
 
