@@ -22,8 +22,9 @@ use trust::Trust;
 
 use crate::{
     core::{
+        failure,
         secrets::{Overrides, WEBHOOK_VARIABLE},
-        user_error::{UserError, user_error},
+        user_error::user_error,
     },
     env::variable,
     git::{Repository, land},
@@ -97,7 +98,7 @@ fn run_to_end(mut runtime: tokio::runtime::Builder, command: impl Future<Output 
     let exit = ended.unwrap_or_else(|error| {
         tracing::error!("{error:#}");
         terminal::print_error(&error);
-        if error.is::<UserError>() { Exit::USAGE } else { Exit::ERROR }
+        if failure::is_user_error(&error) { Exit::USAGE } else { Exit::ERROR }
     });
     exit.0.into()
 }

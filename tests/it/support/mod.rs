@@ -3,12 +3,12 @@
 pub mod cluster;
 pub mod fake_azure;
 pub mod fake_github;
+pub mod forge;
 pub mod gate;
 pub mod gitea;
 pub mod model;
 pub mod repo;
 pub mod server;
-pub mod simulation;
 pub mod stage;
 
 /// What `main` does for the binary: reqwest builds no client without it.
