@@ -28,6 +28,7 @@ use crate::{
     env::variable,
     events::Events,
     git::Repository,
+    logging,
     project::Project,
     runner,
     ui::web::{Site, Token, Trouble, webhook},
@@ -58,6 +59,7 @@ pub async fn serve(args: Serve, trust: Trust) -> Result<Exit> {
     let state_dir = source.prepare(&args, trust).await?.state_dir();
     let given = variable("ATOLL_TOKEN");
     let token = given.as_deref().map_or_else(|| Token::kept_in(&state_dir), |token| Ok(Token(token.into())))?;
+    logging::register_secret(token.0.expose_secret());
     let address = args.public_url.clone().map_or_else(|| address_of(listener.local_addr()?), Ok)?;
 
     let mut readers = run::readers(&state_dir);

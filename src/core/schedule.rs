@@ -90,7 +90,7 @@ impl Schedule {
             }
         }
         for number in schedule.nodes.keys().copied().collect::<Vec<_>>() {
-            schedule.tally(number, 1);
+            schedule.update_indexes(number, 1);
         }
         schedule
     }
@@ -178,21 +178,29 @@ impl Schedule {
     }
 
     fn change(&mut self, number: Number, change: impl FnOnce(&mut Node)) {
-        self.tally(number, -1);
-        self.nodes.get_mut(&number).map(change);
-        self.tally(number, 1);
+        self.update_indexes(number, -1);
+        if let Some(node) = self.nodes.get_mut(&number) {
+            change(node);
+        }
+        self.update_indexes(number, 1);
     }
 
-    /// Adds an issue to the indexes, or takes it out.
-    fn tally(&mut self, number: Number, by: isize) {
+    /// Adds an issue to the indexes if `by` is 1, and takes it out if it is -1.
+    fn update_indexes(&mut self, number: Number, by: isize) {
         let Some(node) = self.nodes.get(&number) else { return };
         let bump = |count: &mut usize| *count = count.saturating_add_signed(by);
         bump(self.counts.entry(node.item.stage).or_default());
         if matches!(node.item.stage, Stage::Working | Stage::Queued) {
-            node.item.files.iter().for_each(|file| bump(self.files_in_flight.entry(file.clone()).or_default()));
+            for file in &node.item.files {
+                bump(self.files_in_flight.entry(file.clone()).or_default());
+            }
         }
         if let Some(rank) = node.rank() {
-            _ = if by > 0 { self.ready.insert(rank) } else { self.ready.remove(&rank) };
+            if by > 0 {
+                self.ready.insert(rank);
+            } else {
+                self.ready.remove(&rank);
+            }
         }
     }
 }

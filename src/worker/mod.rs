@@ -125,7 +125,7 @@ impl Worker {
                 anyhow::ensure!(!rustix::process::geteuid().is_root(), "the container engine runs the sandbox as root");
                 self.launcher = Launcher::new(variables);
             }
-            Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.apart()).await?),
+            Order::StartAgent(setup) => self.agent = Some(agent::start(setup, self.launcher.new_family()).await?),
             Order::Checkout(order) => {
                 let pack = self.receive().await?;
                 checkout::check_out(&self.worktree, &order, pack).await?;
@@ -176,7 +176,7 @@ impl Worker {
                 }
             }
         };
-        agent.rest(said.is_ok());
+        agent.end_turn(said.is_ok());
         while let Ok(report) = heard.try_recv() {
             self.link.sender.send(report).await?;
         }
@@ -205,7 +205,7 @@ impl Worker {
     async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {
         let meter = UsageMeter::new();
         let mut deleted_files = DeletedFiles::new();
-        let launcher = self.launcher.apart();
+        let launcher = self.launcher.new_family();
         // The shell finds the program, and gives the usual message if there is none.
         let mut shell = launcher.command("sh");
         shell.args(["-c", "exec \"$@\"", "sh"]).args(command).current_dir(format!("{WORKTREE}/{folder}"));
