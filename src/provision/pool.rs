@@ -90,8 +90,8 @@ impl Pool {
     pub fn take(&self) -> PendingSandbox {
         let (taker, sandbox) = oneshot::channel();
         let mut stock = self.stock.lock();
-        // A spare that failed to start may have done so in an outage that is over by now.
-        stock.ready.retain(Result::is_ok);
+        // A spare that failed to start, or has died since, may have met an outage that is over by now.
+        stock.ready.retain(|spare| spare.as_ref().is_ok_and(Sandbox::is_alive));
         if stock.ready.is_empty() {
             stock.given_up = stock.given_up.saturating_sub(1);
         }

@@ -39,7 +39,8 @@ pub struct Sandbox {
     pub contents: Contents,
     /// None for a verifier.
     pub agent: Option<AgentSetup>,
-    _connections: AbortOnDropHandle<()>,
+    /// Serves the sandbox's connections, and ends when its link closes.
+    serving: AbortOnDropHandle<()>,
 }
 
 /// How a shell command went.
@@ -76,8 +77,12 @@ impl Sandbox {
         let (link, connections) =
             accepted.with_context(|| format!("the worker did not start {}", container.last_words()))?;
         let port = Arc::new(Port::new(network));
-        let _connections = AbortOnDropHandle::new(tokio::spawn(serve(port.clone(), connections)));
-        Ok(Self { link, container, port, contents: Contents::default(), agent: None, _connections })
+        let serving = AbortOnDropHandle::new(tokio::spawn(serve(port.clone(), connections)));
+        Ok(Self { link, container, port, contents: Contents::default(), agent: None, serving })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.serving.is_finished()
     }
 
     pub async fn ask(&mut self, order: Order, data: Option<File>) -> Result<Report> {
