@@ -24,7 +24,8 @@ impl Objects {
                 _ => EditKind::Modified,
             };
             let is_link = [change.old, change.new].into_iter().flatten().any(Entry::is_link);
-            let mut edit = Edit { path, kind, is_link, changes_version: false };
+            let changes_mode = change.old.zip(change.new).is_some_and(|(old, new)| old.mode != new.mode);
+            let mut edit = Edit { path, kind, is_link, changes_version: false, changes_mode };
             edit.changes_version = inputs.include(&edit) && self.changes_version(&change)?;
             edits.push(edit);
         }

@@ -26,9 +26,16 @@ fn what_setup_built_from_an_older_file_is_never_tested() {
 }
 
 #[test]
-fn a_setup_that_skips_an_edit_in_place_runs_from_nothing() {
-    let setup = "[ -e ~/built ] || cat src/*.ts >~/built";
-    assert!(!lands("mkdir src; echo 42 >src/a.ts", setup, "grep 42 ~/built", "echo 41 >src/a.ts"));
+fn a_projects_own_generator_never_runs_over_its_old_output() {
+    let setup = "for name in $(cat src/*.py); do touch ~/$name; done";
+    assert!(!lands("mkdir src; echo one two >src/models.py", setup, "test -e ~/two", "echo one >src/models.py"));
+}
+
+#[test]
+fn a_file_that_setup_only_tested_for_is_an_input() {
+    let files = "mkdir conf; touch conf/on conf/other; echo '[ ! -e conf/on -o -e conf/off ] || touch ~/on' >setup.sh";
+    assert!(!lands(files, "sh setup.sh", "test -e ~/on", "rm conf/on"));
+    assert!(!lands(files, "sh setup.sh", "test -e ~/on", "touch conf/off"));
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Whether what `setup` built for one commit is still what it would build for another.
 //!
 //! A sandbox watches which tracked files `setup` opens and which folders it lists. A change to any of them means a
-//! build from nothing, except where [`steps`] knows the tools well enough to do less.
+//! build from nothing, except where [`steps`] knows the tools well enough to do less. The watch does not see a test
+//! for a file, or an attempt to open one that is missing. So where a step is not known, a file that comes or goes
+//! counts too.
 
 mod steps;
 
@@ -19,8 +21,8 @@ const MANIFESTS: &str = "*.lock *.lockb *-lock.* *.lock.json npm-shrinkwrap.json
     *.gradle.kts *.lockfile *.csproj *.fsproj *.props *.sln global.json nuget.config composer.json mix.exs pubspec.yaml \
     Package.* .tool-versions";
 
-/// The tools for these languages replace all that they built from a file when they read it again. Those for C do
-/// not: they miss headers, and an optional extension that stops compiling leaves its old build in place.
+/// The known tools for these languages replace all that they built from a file when they read it again. Those for C
+/// do not: they miss headers, and an optional extension that stops compiling leaves its old build in place.
 const REBUILT_IN_PLACE: [&str; 13] =
     ["py", "pyi", "rs", "go", "js", "jsx", "ts", "tsx", "java", "kt", "cs", "md", "rst"];
 
@@ -54,6 +56,8 @@ pub struct Edit {
     pub is_link: bool,
     /// A changed line mentions a version.
     pub changes_version: bool,
+    /// It became executable, or stopped being so.
+    pub changes_mode: bool,
 }
 
 /// `folder` is the innermost folder around the path that both commits have: the one whose listing differs.
@@ -92,6 +96,10 @@ impl Inputs {
         }
     }
 
+    fn is_empty(&self) -> bool {
+        !self.everything && self.files.is_empty() && self.folders.is_empty()
+    }
+
     /// Whether `setup` would have seen the edit.
     pub fn include(&self, edit: &Edit) -> bool {
         let is_listed = match &edit.kind {
@@ -106,8 +114,10 @@ impl Inputs {
 pub struct Rules {
     /// The files that `setup` names, and the scripts that it runs.
     named: GlobSet,
+    /// Every word of `setup` that could be the name of a file or a folder.
+    mentioned: BTreeSet<String>,
     is_repeated_by_verify: bool,
-    only_installs: bool,
+    has_only_known_steps: bool,
     progress_file: String,
 }
 
@@ -116,10 +126,12 @@ impl Rules {
     pub fn new(config: &Config, progress_file: &str) -> Option<Self> {
         let setup = config.setup.as_deref()?;
         let words = setup.split_whitespace().map(|word| globset::escape(word.trim_start_matches("./")));
+        let is_in_name = |c: char| c.is_alphanumeric() || "._-+@".contains(c);
         Some(Self {
+            mentioned: setup.split(|c| !is_in_name(c)).map(String::from).collect(),
             named: globs(words.chain(protect::scripts(setup))),
             is_repeated_by_verify: steps::is_repeated(setup, config.check().unwrap_or_default()),
-            only_installs: steps::only_installs(setup),
+            has_only_known_steps: steps::are_all_known(setup),
             progress_file: progress_file.to_owned(),
         })
     }
@@ -128,8 +140,8 @@ impl Rules {
         edits.iter().map(|edit| self.redo_for(inputs, edit)).max().unwrap_or(Redo::Nothing)
     }
 
-    /// Whether a run in place, which read `reread`, skipped one of the edits that it was run for. A `setup` that
-    /// says "build it unless it exists" does so.
+    /// Whether a run in place, which read `reread`, skipped one of the edits that it was run for. An installer that
+    /// finds the package installed already does so.
     pub fn skipped_an_edit(&self, inputs: &Inputs, reread: &Inputs, edits: &[Edit]) -> bool {
         let was_due = |edit: &&Edit| inputs.include(edit) && self.redo_for(inputs, edit) == Redo::InPlace;
         edits.iter().filter(was_due).any(|edit| !reread.include(edit))
@@ -142,7 +154,15 @@ impl Rules {
         let is_named = self.named.is_match(&edit.path);
         let is_looked_for = is_manifest && edit.kind != EditKind::Modified;
         let is_new_log = edit.path == self.progress_file && !inputs.files.contains(&edit.path);
-        if is_new_log || !(inputs.include(edit) || is_named || is_looked_for || edit.is_link) {
+        let is_input = inputs.include(edit) || is_named || is_looked_for || edit.is_link;
+        if is_new_log {
+            return Redo::Nothing;
+        }
+        // A project's own generator may leave in place what it wrote for an older commit.
+        if !self.has_only_known_steps && (is_input || self.may_have_tested_for(inputs, edit)) {
+            return Redo::FromNothing;
+        }
+        if !is_input {
             return Redo::Nothing;
         }
         if self.is_repeated_by_verify {
@@ -164,10 +184,24 @@ impl Rules {
         if !is_deleted && REBUILT_IN_PLACE.contains(&extension(&edit.path)) { Redo::InPlace } else { Redo::FromNothing }
     }
 
+    /// Whether a step that is not known could depend on the edit without opening the file or listing its folder.
+    fn may_have_tested_for(&self, inputs: &Inputs, edit: &Edit) -> bool {
+        match &edit.kind {
+            EditKind::Deleted { .. } => true,
+            EditKind::Modified => edit.changes_mode,
+            // Any script or source that it read may have sent it looking for the new file.
+            EditKind::Added { .. } if !inputs.is_empty() => true,
+            EditKind::Added { folder } => {
+                let new_part = edit.path.strip_prefix(folder).unwrap_or(&edit.path);
+                new_part.split('/').any(|name| self.mentioned.contains(name))
+            }
+        }
+    }
+
     /// Whether a Python project that is installed as editable takes the edit up without being installed again.
     fn is_live(&self, inputs: &Inputs, edit: &Edit) -> bool {
         let is_copied = inputs.copied.iter().any(|folder| edit.path.starts_with(folder));
-        if !self.only_installs || is_copied {
+        if is_copied {
             return false;
         }
         let is_source = LIVE_WHEN_EDITABLE.contains(&extension(&edit.path));
@@ -224,7 +258,7 @@ mod tests {
             "-" => EditKind::Deleted { folder },
             _ => EditKind::Modified,
         };
-        Edit { path: path.into(), kind, is_link: false, changes_version: false }
+        Edit { path: path.into(), kind, is_link: false, changes_version: false, changes_mode: false }
     }
 
     #[track_caller]
@@ -239,9 +273,29 @@ mod tests {
         let rules = rules("make fast && sh tools/get.sh deps.list", "./fast");
         let inputs = inputs("Makefile fast.c fast.h web/app.ts plugins/");
         assert_redo(&rules, &inputs, FromNothing, "fast.c fast.h deps.list tools/get.sh +plugins/new -plugins/old");
-        assert_redo(&rules, &inputs, FromNothing, "-web/app.ts +web/yarn.lock");
-        assert_redo(&rules, &inputs, InPlace, "web/app.ts +plugins/new.py");
-        assert_redo(&rules, &inputs, Nothing, "README.md +tests/new.c plugins/old docs/requirements.txt");
+        assert_redo(&rules, &inputs, FromNothing, "web/app.ts -web/app.ts +web/yarn.lock +plugins/new.py");
+        assert_redo(&rules, &inputs, Nothing, "README.md plugins/old docs/requirements.txt +progress.txt");
+    }
+
+    #[test]
+    fn an_unknown_setup_may_have_tested_for_any_file_that_comes_or_goes() {
+        let rules = rules("make", "./app");
+        let inputs = inputs("Makefile second/v.h packages/");
+        assert_redo(&rules, &inputs, FromNothing, "+first/v.h +first/stdio.h +packages/b/init.sql -conf/dev.ini");
+        assert_eq!(rules.redo(&inputs, &[Edit { changes_mode: true, ..edit("bin/hook") }]), FromNothing);
+    }
+
+    #[test]
+    fn a_setup_that_reads_no_tracked_file_looks_only_for_what_it_mentions() {
+        let rules = rules("cd conf; if [ -f 'local.ini' ]; then touch ~/local; fi", "make test");
+        assert_redo(&rules, &Inputs::default(), Nothing, "src/app.c +src/new.c +conf/other.ini");
+        assert_redo(&rules, &Inputs::default(), FromNothing, "+conf/local.ini -conf/local.ini");
+    }
+
+    #[test]
+    fn plain_source_costs_nothing_after_npm() {
+        let inputs = inputs("package.json package-lock.json");
+        assert_redo(&rules("npm ci 2>&1", "npm test"), &inputs, Nothing, "src/a.js +src/new.js -src/old.js");
     }
 
     #[test]
@@ -276,7 +330,7 @@ mod tests {
 
     #[test]
     fn a_run_in_place_must_read_the_edit() {
-        let rules = rules("test -e dist || npm run build", "npm test");
+        let rules = rules("npm install", "npm test");
         let (first, edits) = (inputs("app.ts"), [edit("app.ts"), edit("other")]);
         assert!(rules.skipped_an_edit(&first, &Inputs::default(), &edits));
         assert!(!rules.skipped_an_edit(&first, &first, &edits));

@@ -68,7 +68,7 @@ fn steps(command: &str) -> Vec<Vec<String>> {
         [verb, file] if verb == "." || verb == "source" => !file.ends_with("/activate"),
         [verb, ..] => verb != "cd" && verb != "export",
     };
-    command.split(['&', ';', '|', '\n']).map(words).filter(does_something).collect()
+    command.replace("2>&1", "").split(['&', ';', '|', '\n']).map(words).filter(does_something).collect()
 }
 
 /// A step's tool and subcommand, if the tool is in the table.
@@ -99,8 +99,11 @@ pub fn is_repeated(setup: &str, verify: &str) -> bool {
     })
 }
 
-/// Whether `setup` runs nothing but package managers.
-pub fn only_installs(setup: &str) -> bool {
+/// Whether `setup` runs nothing but the package managers and build tools in these tables.
+pub fn are_all_known(setup: &str) -> bool {
+    if setup.contains("$(") || setup.contains('`') {
+        return false;
+    }
     steps(setup).iter().all(|step| {
         let name = step[0].rsplit('/').next().unwrap_or_default();
         let program = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
@@ -146,8 +149,9 @@ mod tests {
 
     #[test]
     fn a_generator_is_no_installer() {
-        assert!(only_installs("python3.12 -m venv v && . v/bin/activate && A=1 v/bin/pip3 install -e '.[test]'"));
-        assert!(!only_installs("pip install -e . && python -m app.generate"));
-        assert!(!only_installs("uv sync && uv run generate"));
+        assert!(are_all_known("python3.12 -m venv v && . v/bin/activate && A=1 v/bin/pip3 install -e '.[test]'"));
+        assert!(!are_all_known("pip install -e . && python -m app.generate"));
+        assert!(!are_all_known("uv sync && uv run generate"));
+        assert!(!are_all_known("pip install $(python list_packages.py)"));
     }
 }
