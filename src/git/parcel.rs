@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Result, ensure};
-use git2::{ObjectType, Oid};
+use git2::{FileMode, ObjectType, Oid};
 
 use super::{Objects, Repository, trees};
 use crate::{
@@ -11,7 +11,9 @@ use crate::{
     link::SentHistory,
 };
 
-const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+/// The only file in the stand-in for an older commit. Whoever checks one out learns why the rest are missing.
+const NOTICE_NAME: &str = "OLD-FILES-ARE-NOT-IN-THIS-SANDBOX";
+const NOTICE: &str = "Only recent commits come with their files. This one is here for `git log` and `git describe`.\n";
 /// How many commits come from beyond the newest tags. They cover merges from further back and other series of tags,
 /// and they leave most histories whole, so that no tool warns of a shallow clone.
 const MARGIN: usize = 1000;
@@ -108,11 +110,7 @@ impl Objects {
         let parents = complete.iter().flat_map(|commit| commit.parent_ids().map(Commit)).collect();
         let depth = if wanted.tags.by_commit.is_empty() { 0 } else { usize::MAX };
         let bare = self.walk_back(parents, depth, &mut known, &wanted.tags.beyond);
-        for commit in &bare {
-            let stand_in = self.stand_in(commit)?;
-            parcel.objects.push(stand_in.0);
-            parcel.history.stand_ins.push((Commit(commit.id()), stand_in));
-        }
+        self.add_stand_ins(&mut parcel, &bare)?;
         for commit in complete.iter().chain(&bare) {
             parcel.objects.push(commit.id());
             if lacks_a_parent(commit, &known) {
@@ -151,12 +149,27 @@ impl Objects {
         commits
     }
 
-    /// A copy of the commit with an empty tree. Its first line is "tree ID".
-    fn stand_in(&self, commit: &git2::Commit) -> Result<Commit> {
+    /// Adds a copy of each commit that has the notice in place of its files.
+    fn add_stand_ins(&self, parcel: &mut Parcel, commits: &[git2::Commit]) -> Result<()> {
+        if commits.is_empty() {
+            return Ok(());
+        }
+        let notice = self.git.blob(NOTICE.as_bytes())?;
+        let mut tree = self.git.treebuilder(None)?;
+        tree.insert(NOTICE_NAME, notice, FileMode::Blob.into())?;
+        let tree = tree.write()?;
+        parcel.objects.extend([notice, tree]);
+
         let odb = self.git.odb()?;
-        let mut copy = odb.read(commit.id())?.data().to_vec();
-        copy.splice("tree ".len().."tree ".len() + EMPTY_TREE.len(), EMPTY_TREE.bytes());
-        Ok(Commit(odb.write(ObjectType::Commit, &copy)?))
+        let first_line = format!("tree {tree}");
+        for commit in commits {
+            let mut copy = odb.read(commit.id())?.data().to_vec();
+            copy.splice(..first_line.len(), first_line.bytes());
+            let stand_in = odb.write(ObjectType::Commit, &copy)?;
+            parcel.objects.push(stand_in);
+            parcel.history.stand_ins.push((Commit(commit.id()), Commit(stand_in)));
+        }
+        Ok(())
     }
 
     fn add_tags(&self, parcel: &mut Parcel, tags: &Tags, commit: Commit) {
