@@ -29,6 +29,8 @@ pub struct Saved {
 
 impl Saved {
     pub const STASH: &str = "refs/stash";
+    /// A commit whose one file holds the agent's own ignore rules.
+    pub const EXCLUDES: &str = "refs/atoll/exclude";
 
     pub fn is_stash(&self) -> bool {
         self.name == Self::STASH
@@ -40,6 +42,7 @@ impl fmt::Display for Saved {
         match (self.name.strip_prefix("refs/heads/"), self.name.strip_prefix("refs/tags/")) {
             (Some(branch), _) => write!(f, "the branch `{branch}`: {}", self.subject),
             (_, Some(tag)) => write!(f, "the tag `{tag}`: {}", self.subject),
+            _ if self.name == Self::EXCLUDES => write!(f, "your rules in `.git/info/exclude`, which still apply"),
             _ => write!(f, "a stash: {}", self.subject),
         }
     }

@@ -11,6 +11,7 @@ mod parcel;
 mod program;
 mod remote;
 mod repository;
+mod rewrites;
 pub mod rules;
 pub mod trees;
 mod trim;

@@ -52,7 +52,7 @@ impl Objects {
     }
 
     /// Parents come before their children.
-    fn commits_between(&self, known: &[Commit], tips: &[Commit]) -> Result<Vec<git2::Commit<'_>>> {
+    pub(super) fn commits_between(&self, known: &[Commit], tips: &[Commit]) -> Result<Vec<git2::Commit<'_>>> {
         let mut walk = self.git.revwalk()?;
         walk.set_sorting(Sort::TOPOLOGICAL | Sort::REVERSE)?;
         for tip in tips {

@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::Result;
 
-use super::worktree::{USER_EXCLUDES, Worktree, append, input, output};
+use super::{
+    setup_artifacts::Artifacts,
+    worktree::{AGENT_EXCLUDES, START_REF, USER_EXCLUDES, Worktree, append, input, output},
+};
 use crate::{
     core::{checkpoint::Saved, commit::Commit, record::Unmerged},
     link::{Checkout, CheckoutFiles, SentHistory},
@@ -19,12 +22,16 @@ pub async fn check_out(top: &Worktree, order: &Checkout, pack: File) -> Result<(
         worktree.init()?;
     }
     fs::write(worktree.git_path(USER_EXCLUDES), &order.excludes)?;
+    Artifacts::load(&worktree).write_ignore_rules(&worktree)?;
     if !order.history.shallow.is_empty() {
         let cuts: String = order.history.shallow.iter().map(|cut| format!("{cut}\n")).collect();
         append(&worktree.git_path("shallow"), &cuts)?;
     }
     if pack.metadata()?.len() > 0 {
-        output(worktree.command(&["index-pack", "--stdin"]).stdin(pack)).await?;
+        let printed = output(worktree.command(&["index-pack", "--stdin"]).stdin(pack)).await?;
+        if !order.history.stand_ins.is_empty() {
+            mark_as_partial(&worktree, printed.trim().trim_start_matches("pack\t")).await?;
+        }
         add_packed_refs(&worktree, &order.history)?;
     }
     update_files(&worktree, order.files, order.commit).await?;
@@ -32,19 +39,23 @@ pub async fn check_out(top: &Worktree, order: &Checkout, pack: File) -> Result<(
     // The branch of the snapshot is not the agent's to build on.
     fs::remove_dir_all(worktree.git_path("refs/heads"))?;
     let branch = format!("refs/heads/{}", order.branch);
-    write_ref(&worktree, &branch, &order.commit.to_string())?;
-    write_ref(&worktree, "HEAD", &format!("ref: {branch}"))?;
+    worktree.write_ref(&branch, &order.commit.to_string())?;
+    worktree.write_ref(START_REF, &order.commit.to_string())?;
+    worktree.write_ref("HEAD", &format!("ref: {branch}"))?;
     for (name, commit) in &order.refs {
-        write_ref(&worktree, name, &commit.to_string())?;
+        worktree.write_ref(name, &commit.to_string())?;
     }
     restore_saved(&worktree, &order.saved).await?;
+    if let Some(rules) = order.saved.iter().find(|one| one.name == Saved::EXCLUDES) {
+        fs::write(worktree.git_path(AGENT_EXCLUDES), worktree.objects()?.read(rules.commit, AGENT_EXCLUDES)?)?;
+    }
     if !order.unmerged.is_empty() {
         reopen_merge(&worktree, &order.unmerged).await?;
     }
     Ok(())
 }
 
-async fn update_files(worktree: &Worktree, before: CheckoutFiles, commit: Commit) -> Result<()> {
+pub async fn update_files(worktree: &Worktree, before: CheckoutFiles, commit: Commit) -> Result<()> {
     let wanted = commit.to_string();
     match before {
         CheckoutFiles::Commit(from) if from == commit => return Ok(()),
@@ -62,10 +73,12 @@ async fn update_files(worktree: &Worktree, before: CheckoutFiles, commit: Commit
     Ok(())
 }
 
-fn write_ref(worktree: &Worktree, name: &str, value: &str) -> Result<()> {
-    let path = worktree.git_path(name);
-    fs::create_dir_all(path.parent().unwrap_or(&path))?;
-    Ok(fs::write(path, format!("{value}\n"))?)
+/// Tells git that the pack's commits lack their files on purpose, as in a partial clone. Otherwise `git gc` and
+/// `git fsck` take the repository for broken.
+async fn mark_as_partial(worktree: &Worktree, pack: &str) -> Result<()> {
+    fs::write(worktree.git_path(&format!("objects/pack/pack-{pack}.promisor")), "")?;
+    worktree.git(&["config", "extensions.partialClone", "old-files-are-not-in-this-sandbox"]).await?;
+    Ok(())
 }
 
 /// Adds the tags, and has git show a stand-in for each commit that came without its files. `git blame` and
@@ -100,7 +113,7 @@ pub async fn restore_saved(worktree: &Worktree, saved: &[Saved]) -> Result<()> {
 }
 
 /// Turns the commit of a merge in progress back into the state in which `git merge` would have stopped.
-async fn reopen_merge(worktree: &Worktree, unmerged: &[Unmerged]) -> Result<()> {
+pub async fn reopen_merge(worktree: &Worktree, unmerged: &[Unmerged]) -> Result<()> {
     let theirs = worktree.git(&["rev-parse", "HEAD^2"]).await?;
     worktree.git(&["reset", "-q", "--soft", "HEAD^1"]).await?;
     fs::write(worktree.git_path("MERGE_HEAD"), theirs)?;

@@ -1,15 +1,84 @@
-//! What `setup` and `prepare` leave in the worktree. It is not the agent's work, and must never be committed.
+//! What `setup` and `prepare` leave in the worktree. It is not the agent's work, so git is told to ignore it.
 
-use std::fs;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::worktree::{EXCLUDES, Worktree, append};
+use super::worktree::{ATOLL_EXCLUDES, EXCLUDES, USER_EXCLUDES, Worktree};
 use crate::core::digest::fingerprint;
 
 /// A new folder with more files than this is hidden as a whole.
 const FEW_FILES: usize = 100;
+/// Nobody edits a larger file by hand.
+const TEXT_LIMIT: u64 = 1 << 20;
+
+/// What a test run leaves. Where no `.gitignore` names it, it would land, and conflict with every other issue's.
+const CACHES: &str = "__pycache__/";
+
+/// The untracked files that `setup` and `prepare` made. The list is in the git directory, so a snapshot has it too.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Artifacts {
+    /// The outermost files and folders, whether or not the project ignores them.
+    made: BTreeSet<String>,
+    /// Those files and folders that only Atoll ignores, each with its fingerprint if it is text.
+    hidden: BTreeMap<String, Option<String>>,
+}
+
+impl Artifacts {
+    /// Empty if nothing has run yet.
+    pub fn load(worktree: &Worktree) -> Self {
+        let list = fs::read(worktree.git_path(EXCLUDES)).unwrap_or_default();
+        serde_json::from_slice(&list).unwrap_or_default()
+    }
+
+    pub fn store(&self, worktree: &Worktree) -> Result<()> {
+        fs::write(worktree.git_path(EXCLUDES), serde_json::to_vec(self)?)?;
+        self.write_ignore_rules(worktree)
+    }
+
+    pub fn write_ignore_rules(&self, worktree: &Worktree) -> Result<()> {
+        let users = fs::read_to_string(worktree.git_path(USER_EXCLUDES)).unwrap_or_default();
+        let mut rules = format!("{users}\n{CACHES}\n");
+        for path in self.hidden.keys() {
+            let literal: String = path.chars().flat_map(|c| if c == '/' { vec![c] } else { vec!['\\', c] }).collect();
+            rules += &format!("/{literal}\n");
+        }
+        Ok(fs::write(worktree.git_path(ATOLL_EXCLUDES), rules)?)
+    }
+
+    /// What has been deleted since the last call.
+    pub fn take_deleted(&mut self, worktree: &Worktree) -> Vec<String> {
+        self.made.extract_if(.., |path| worktree.root.join(path).symlink_metadata().is_err()).collect()
+    }
+
+    /// The hidden text files that have been edited since the last call.
+    pub fn take_edited(&mut self, worktree: &Worktree) -> Vec<String> {
+        let mut edited = Vec::new();
+        for (path, known) in &mut self.hidden {
+            let now = text_fingerprint(worktree, path);
+            if now.is_some() && now != *known {
+                edited.push(path.clone());
+                *known = now;
+            }
+        }
+        edited
+    }
+}
+
+fn text_fingerprint(worktree: &Worktree, path: &str) -> Option<String> {
+    let path = worktree.root.join(path);
+    let is_small_file = path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() <= TEXT_LIMIT);
+    if !is_small_file {
+        return None;
+    }
+    let content = fs::read(path).ok()?;
+    (!content.contains(&0)).then(|| fingerprint([content]))
+}
 
 /// A tracked file as `prepare` left it. The project may need the edit to run, so it stays in the worktree.
 #[derive(Clone)]
@@ -50,15 +119,16 @@ async fn edited_files(worktree: &Worktree) -> Result<Vec<String>> {
 }
 
 async fn hide_new_files(worktree: &Worktree) -> Result<()> {
-    let list = ["ls-files", "-z", "--others", "--exclude-standard", "--directory", "--no-empty-directory"];
-    let mut rules = String::new();
-    for path in worktree.paths(&list).await? {
-        for hidden in narrowed(worktree, path) {
-            let literal: String = hidden.chars().flat_map(|c| if c == '/' { vec![c] } else { vec!['\\', c] }).collect();
-            rules += &format!("/{literal}\n");
-        }
+    let list = |rules| ["ls-files", "-z", "--others", "--directory", "--no-empty-directory", rules];
+    let without_caches = format!("--exclude={CACHES}");
+    let mut artifacts = Artifacts::load(worktree);
+    artifacts.made = worktree.paths(&list(without_caches.as_str())).await?.into_iter().collect();
+    let mut hidden: Vec<_> = artifacts.hidden.into_keys().collect();
+    for path in worktree.paths(&list("--exclude-standard")).await? {
+        hidden.extend(narrowed(worktree, path));
     }
-    append(&worktree.git_path(EXCLUDES), &rules)
+    artifacts.hidden = hidden.into_iter().map(|path| (path.clone(), text_fingerprint(worktree, &path))).collect();
+    artifacts.store(worktree)
 }
 
 /// The files in a small folder, so that a file which the agent adds beside them is not hidden too.

@@ -18,28 +18,38 @@ use crate::{
 };
 
 const AGENT_NAME: &str = "Atoll agent";
-const AGENT_EMAIL: &str = "agent@atoll.invalid";
+pub const AGENT_EMAIL: &str = "agent@atoll.invalid";
 
 /// Files in an image get new inodes and change times, which git must not take for edits.
 const CONFIG: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n\tcheckStat = minimal\n\
     \ttrustctime = false\n\tfsync = none\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n";
 
 /// An agent may set these as it likes, but not for the worker's own commands.
-const OVERRIDES: [&str; 6] = [
+const OVERRIDES: [&str; 12] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "core.sparseCheckout=false",
+    "index.sparse=false",
+    "core.ignoreStat=false",
+    "core.ignoreCase=false",
+    "core.fileMode=true",
+    "core.symlinks=true",
+    "core.autocrlf=false",
     "core.safecrlf=false",
     "commit.gpgsign=false",
     "advice.addEmbeddedRepo=false",
 ];
 
-/// What a test run leaves. Where no `.gitignore` names it, it would land, and conflict with every other issue's.
-const CACHES: &str = "__pycache__/\n";
+/// The list of what `setup` and `prepare` left.
+pub const EXCLUDES: &str = "atoll-artifacts.json";
+/// The user's own ignore rules.
+pub const USER_EXCLUDES: &str = "atoll-user-exclude";
+/// The rules that git reads for both of those. They are not in [`AGENT_EXCLUDES`], which agents overwrite.
+pub const ATOLL_EXCLUDES: &str = "atoll-exclude";
+pub const AGENT_EXCLUDES: &str = "info/exclude";
 
-/// The rules for what `setup` and `prepare` left, and the user's own.
-pub const EXCLUDES: &str = "info/exclude";
-pub const USER_EXCLUDES: &str = "info/user-exclude";
+/// Names the commit on which an iteration begins, so that `git gc` keeps it whatever becomes of the branch.
+pub const START_REF: &str = "refs/atoll/start";
 
 #[derive(Clone)]
 pub struct Worktree {
@@ -76,8 +86,11 @@ impl Worktree {
             fs::create_dir_all(self.git_path(part))?;
         }
         fs::write(self.git_path("HEAD"), "ref: refs/heads/unborn\n")?;
-        fs::write(self.git_path(EXCLUDES), CACHES)?;
-        let excludes = self.git_path(USER_EXCLUDES).display().to_string().replace('\\', "\\\\").replace('"', "\\\"");
+        self.write_config()
+    }
+
+    pub fn write_config(&self) -> Result<()> {
+        let excludes = self.git_path(ATOLL_EXCLUDES).display().to_string().replace('\\', "\\\\").replace('"', "\\\"");
         let config = format!(
             "{CONFIG}[core]\n\texcludesFile = \"{excludes}\"\n\
              [user]\n\tname = {AGENT_NAME}\n\temail = {AGENT_EMAIL}\n\
@@ -90,10 +103,21 @@ impl Worktree {
         self.root.join(".git").join(name)
     }
 
+    /// Sets a ref, without the cost of running git.
+    pub fn write_ref(&self, name: &str, value: &str) -> Result<()> {
+        let path = self.git_path(name);
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        Ok(fs::write(path, format!("{value}\n"))?)
+    }
+
     pub fn command(&self, args: &[&str]) -> Command {
         let mut git = Command::new("git");
         for setting in OVERRIDES {
             git.args(["-c", setting]);
+        }
+        let excludes = self.git_path(ATOLL_EXCLUDES);
+        if excludes.exists() {
+            git.arg("-c").arg(format!("core.excludesFile={}", excludes.display()));
         }
         for role in ["AUTHOR", "COMMITTER"] {
             git.env(format!("GIT_{role}_NAME"), AGENT_NAME).env(format!("GIT_{role}_EMAIL"), AGENT_EMAIL);

@@ -52,3 +52,28 @@ fn a_claim_that_forgets_a_stash_gets_one_reminder() {
     repo.atoll(&[]).expect(0);
     assert_eq!(repo.sh("git diff --name-only main~ main"), "one\ntwo");
 }
+
+/// Root can read anything, so this needs a sandbox's user.
+#[test]
+fn files_without_permissions_are_kept() {
+    let agent = "mkdir new-$n; echo x >new-$n/file; echo edited >old/$n; case $n in
+        1) chmod 000 new-1 old ;;
+        2) chmod 600 old ;;
+        3) chmod 000 new-3/file ;;
+        4) chmod -R a-w . ;;
+        esac; echo '<promise>COMPLETE</promise>'";
+    let repo = Repo::new(4, agent);
+    repo.sh("mkdir old; touch old/1 old/2 old/3 old/4");
+    repo.commit("Files");
+    repo.set("limits.issue_iterations = 1").atoll(&[]).expect(0);
+    assert_eq!(repo.sh("cat new-*/file | wc -l; cat old/* | wc -l"), "4\n4");
+}
+
+#[test]
+fn amending_the_targets_tip_lands_what_was_removed_from_it() {
+    let repo = Repo::new(1, "sed -i /debug/d notes; git commit -qa --amend --no-edit; touch new; finish");
+    repo.write("notes", "one\ndebug\n");
+    repo.commit("Notes");
+    repo.atoll(&[]).expect(0);
+    assert_eq!(repo.sh("cat notes; ls new"), "one\nnew");
+}

@@ -67,6 +67,11 @@ pub fn find(added: &[AddedFile], target_has: impl Fn(&str) -> bool) -> Vec<Strin
     found.into_iter().map(String::from).collect()
 }
 
+/// Whether a file is one that running the project's tools rewrites, going by its path alone.
+pub fn is_written_by_tools(path: &str) -> bool {
+    path.ends_with(".log") || folders_around(path).any(|folder| is_known(folder, |_| true))
+}
+
 fn is_known(folder: &str, target_has: impl Fn(&str) -> bool) -> bool {
     let name = name_of(folder.trim_end_matches('/'));
     let above = |end: &str| folder.strip_suffix(end).filter(|above| above.is_empty() || above.ends_with('/'));

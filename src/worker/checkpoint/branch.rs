@@ -2,13 +2,17 @@
 
 use anyhow::Result;
 
-use super::Checkpointer;
+use super::{Checkpointer, saved::branch_name};
 use crate::core::commit::Commit;
 
 impl Checkpointer<'_> {
     pub(super) async fn return_to_branch(&mut self) -> Result<()> {
         let branch = self.order.branch.as_str();
         let current = self.objects.current_branch();
+        // After `git checkout --orphan`, the work may be in the files alone.
+        if self.objects.resolve("HEAD").is_none() && current.as_deref() != Some(branch) {
+            self.commit_edits().await?;
+        }
         let head = self.objects.resolve("HEAD");
         if current.as_deref() == Some(branch) && head.is_some() {
             return Ok(());
@@ -46,11 +50,29 @@ impl Checkpointer<'_> {
     }
 
     fn has_diverged(&self, own: Commit, head: Commit) -> bool {
-        self.objects.is_ancestor(self.order.base, head) && !self.objects.is_ancestor(head, own)
+        let stands_on_base = self.objects.is_ancestor(self.order.base, head) || self.has_rewritten_target(head);
+        stands_on_base && !self.objects.is_ancestor(head, own)
+    }
+
+    /// Git cannot have both a branch `a` and a branch `a/b`. This renames those that are in the way of Atoll's.
+    pub(super) async fn free_reserved_names(&mut self) -> Result<()> {
+        let saved = branch_name("any");
+        let reserved = [self.order.branch.as_str(), self.order.target.as_str(), saved.as_str()];
+        let is_under = |inner: &str, outer: &str| inner.starts_with(&format!("{outer}/"));
+        let branches = self.worktree.git(&["for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads"]).await?;
+        for name in branches.lines() {
+            if reserved.iter().any(|reserved| is_under(name, reserved) || is_under(reserved, name)) {
+                let new_name = format!("{}-renamed", name.replace('/', "-"));
+                let new_name = self.unused_name(&new_name);
+                self.worktree.git(&["branch", "-m", name, &new_name]).await?;
+                self.remark(format!("The branch `{name}` was in the way of one of Atoll's. It is now `{new_name}`."));
+            }
+        }
+        Ok(())
     }
 
     /// Puts the branch at `commit` and HEAD on the branch. No file changes.
-    async fn attach_head(&self, commit: Commit) -> Result<()> {
+    pub(super) async fn attach_head(&self, commit: Commit) -> Result<()> {
         let branch = format!("refs/heads/{}", self.order.branch);
         self.worktree.git(&["update-ref", &branch, &commit.to_string()]).await?;
         self.worktree.git(&["symbolic-ref", "HEAD", &branch]).await?;

@@ -2,9 +2,9 @@
 
 use std::{fs, path::Path};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
-use super::Checkpointer;
+use super::{Checkpointer, repair};
 use crate::{
     core::{
         checkpoint::{FILE_LIMIT, LeftOut, Reason},
@@ -17,6 +17,9 @@ use crate::{
     worker::worktree::{Worktree, output},
 };
 
+/// Larger files are not searched for conflict markers here. They are when the work is claimed.
+const MERGED_FILE_LIMIT: u64 = 4 << 20;
+
 /// What `git status` lists.
 #[derive(Default)]
 pub struct Status {
@@ -24,13 +27,17 @@ pub struct Status {
     pub files: Vec<String>,
     /// Folders that hold a repository of their own, and that are new.
     pub repositories: Vec<String>,
+    /// Git only warns of a folder that it cannot read.
+    has_warnings: bool,
 }
 
 impl Status {
     pub async fn of(worktree: &Worktree) -> Result<Self> {
         let list = ["status", "--porcelain=v2", "-z", "-uall", "--no-renames", "--ignore-submodules=dirty"];
-        let mut status = Self::default();
-        for line in worktree.paths(&list).await? {
+        let listed = worktree.command(&list).output().await.context("cannot run git in the sandbox")?;
+        ensure!(listed.status.success(), "git status failed: {}", String::from_utf8_lossy(&listed.stderr).trim());
+        let mut status = Self { has_warnings: !listed.stderr.is_empty(), ..Self::default() };
+        for line in String::from_utf8_lossy(&listed.stdout).split_terminator('\0') {
             let fields_before_path = match line.chars().next() {
                 Some('?') => 1,
                 Some('1') => 8,
@@ -62,7 +69,7 @@ impl Checkpointer<'_> {
         } else if !unresolved.is_empty() {
             self.remark("A merge of your own was unresolved. It was committed with its conflict markers.".into());
         }
-        if self.stage_edits().await? || is_merging {
+        if self.stage_edits().await? || is_merging || self.objects.resolve("HEAD").is_none() {
             self.worktree.git(&["commit", "-q", "--allow-empty", "-m", LEFTOVERS]).await?;
         }
         Ok((self.head()?, Vec::new()))
@@ -88,7 +95,15 @@ impl Checkpointer<'_> {
     /// Stages all that is the agent's work and that can be kept. Returns whether the index then differs from HEAD.
     async fn stage_edits(&mut self) -> Result<bool> {
         let mut status = Status::of(self.worktree).await?;
-        status.repositories.extend(self.committed_repositories()?);
+        let is_unreadable = |path: &String| repair::is_locked(&self.worktree.root.join(path));
+        if status.has_warnings || status.files.iter().any(is_unreadable) {
+            let unlocked = repair::unlock(&self.worktree.root);
+            if !unlocked.is_empty() {
+                self.remark(format!("To keep your work, permissions were given back on {}.", text::list(unlocked)));
+            }
+            status = Status::of(self.worktree).await?;
+        }
+        status.repositories.extend(self.committed_repositories());
         if status.files.is_empty() && status.repositories.is_empty() && self.prepared.is_empty() {
             return Ok(false);
         }
@@ -100,7 +115,7 @@ impl Checkpointer<'_> {
         let mut add = self.worktree.command(&["add", "-A", "--ignore-errors", "--", "."]);
         add.args(skipped.iter().map(|path| format!(":(exclude,literal){path}")));
         if let Err(error) = output(&mut add).await {
-            self.has_lost_files = true;
+            self.needs_another_look = true;
             self.remark(format!("Some files were not kept: {}", text::head(&text::one_line(&error.to_string()), 400)));
         }
         let untouched = self.prepared.iter().filter(|file| file.is_unchanged(self.worktree));
@@ -111,13 +126,14 @@ impl Checkpointer<'_> {
     }
 
     /// Repositories that the agent has committed as if they were submodules, as `git add -A` does.
-    fn committed_repositories(&self) -> Result<Vec<String>> {
-        let Some(head) = self.objects.resolve("HEAD") else { return Ok(Vec::new()) };
+    fn committed_repositories(&self) -> Vec<String> {
+        let Some(head) = self.objects.resolve("HEAD") else { return Vec::new() };
         let is_repository =
             |entry: Option<crate::git::trees::Entry>| entry.is_some_and(|entry| entry.mode == SUBMODULE);
-        let mut changes = self.objects.changes(Some(self.order.start), head)?;
+        // HEAD may be at an old commit, which came without its files.
+        let mut changes = self.objects.changes(Some(self.order.start), head).unwrap_or_default();
         changes.retain(|change| is_repository(change.new) && !is_repository(change.old));
-        Ok(changes.iter().map(|change| change.name().into_owned()).collect())
+        changes.iter().map(|change| change.name().into_owned()).collect()
     }
 
     /// Those of `files`, under `folder`, that are over the limit. Leaving them out here saves hashing a core dump.
@@ -129,7 +145,7 @@ impl Checkpointer<'_> {
             }
             let filter = Worktree::at(folder).paths(&["check-attr", "-z", "filter", "--", path]).await?;
             if filter.last().is_none_or(|name| name != "lfs") {
-                self.has_lost_files = true;
+                self.needs_another_look = true;
                 self.remark(LeftOut { path: path.clone(), reason: Reason::TooLarge }.to_string());
                 too_large.push(path.clone());
             }
@@ -157,6 +173,28 @@ impl Checkpointer<'_> {
             Some(Unmerged { path: path.into(), stage: stage.parse().ok()?, mode, blob: blob.into() })
         };
         Ok(self.worktree.paths(&["ls-files", "-u", "-z"]).await?.iter().filter_map(parse).collect())
+    }
+
+    /// Git no longer lists a conflict once its file has been added, resolved or not.
+    pub(super) fn remark_on_markers(&mut self, head: Commit, unmerged: &[Unmerged]) -> Result<()> {
+        let since = if self.order.is_merging { self.order.base } else { self.order.start };
+        let base = self.objects.tree_of(self.order.base)?;
+        let mut marked = Vec::new();
+        for change in self.objects.changes(Some(since), head)? {
+            let (path, Some(new)) = (change.name(), change.new) else { continue };
+            if self.objects.size(new)? > MERGED_FILE_LIMIT || unmerged.iter().any(|entry| entry.path == path) {
+                continue;
+            }
+            let count = |entry| self.objects.content(entry).map(|content| text::conflict_markers(&content));
+            let markers = count(Some(new))?;
+            if markers > 0 && markers > count(self.objects.entry(base, &path)?)? {
+                marked.push(path.into_owned());
+            }
+        }
+        if !marked.is_empty() {
+            self.remark(format!("Conflict markers are committed in {}. Resolve them.", text::list(marked)));
+        }
+        Ok(())
     }
 
     pub(super) fn is_clean_text(&self, path: &str) -> bool {

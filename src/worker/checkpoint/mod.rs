@@ -1,32 +1,32 @@
 //! Turning whatever state an agent left its repository in into commits that can leave the sandbox.
 //!
-//! Afterwards the issue's branch is checked out and no operation is in progress, except a merge of the target that
-//! is still unresolved. So the next iteration finds the same, in this sandbox or in a new one. All that had to be
-//! moved or left out is told in remarks, which go into the next prompt.
+//! Afterwards the issue's branch is checked out and holds its base. No operation is in progress, except a merge of the
+//! target that is still unresolved. So the next iteration finds the same, in this sandbox or in a new one. All that
+//! had to be moved or left out is told in remarks, which go into the next prompt.
 
 mod branch;
 mod files;
+mod history;
+mod ignored;
+mod index;
 mod operations;
 mod other_checkouts;
+mod repair;
 mod saved;
+mod submodules;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::HashSet,
-    fs::{self, File},
-    io::Seek,
-};
+use std::{collections::HashSet, fs::File, io::Seek};
 
 use anyhow::{Context, Result};
-use walkdir::WalkDir;
 
 use super::{
     setup_artifacts::PreparedFile,
-    worktree::{Worktree, input, output},
+    worktree::{START_REF, Worktree, input, output},
 };
 use crate::{
-    core::commit::Commit,
+    core::{commit::Commit, text},
     git::Objects,
     link::{Checkpoint, CheckpointOrder},
 };
@@ -41,13 +41,15 @@ struct Checkpointer<'a> {
     /// Refs that are saved, but whose work the agent cannot have meant to be on its branch.
     set_apart: HashSet<String>,
     remarks: Vec<String>,
-    /// Something that the agent may have meant to be on its branch is in no commit at all.
-    has_lost_files: bool,
+    /// The branch may not hold what the agent believes, for another reason than a stash or a side branch.
+    needs_another_look: bool,
 }
 
-/// Whether the git directory still holds what the iteration began with.
+const PROGRESS_FILE: &str = "progress.txt";
+
+/// Makes the git directory usable, if it can. Returns whether it still holds what the iteration began with.
 pub fn has_repository(worktree: &Worktree, order: &CheckpointOrder) -> bool {
-    worktree.objects().and_then(|objects| objects.tree_of(order.start)).is_ok()
+    repair::open_repository(worktree).and_then(|objects| objects.tree_of(order.start)).is_ok()
 }
 
 /// Returns the checkpoint, and a pack of the objects that the coordinator lacks.
@@ -56,42 +58,52 @@ pub async fn make(
     order: &CheckpointOrder,
     prepared: &[PreparedFile],
 ) -> Result<(Checkpoint, File)> {
-    remove_stale_locks(worktree)?;
     let mut checkpointer = Checkpointer {
         worktree,
-        objects: worktree.objects()?,
+        objects: repair::open_repository(worktree)?,
         order,
         prepared,
         other_checkouts: Vec::new(),
         set_apart: HashSet::new(),
         remarks: Vec::new(),
-        has_lost_files: false,
+        needs_another_look: false,
     };
-    let checkpoint = checkpointer.run().await?;
-    let pack = checkpointer.pack(&checkpoint).await?;
-    Ok((checkpoint, pack))
-}
-
-/// Every process of the agent's has ended, so no lock has an owner.
-fn remove_stale_locks(worktree: &Worktree) -> Result<()> {
-    let entries = WalkDir::new(worktree.root.join(".git")).into_iter();
-    for entry in entries.filter_entry(|entry| entry.file_name() != "objects").flatten() {
-        if entry.path().extension().is_some_and(|extension| extension == "lock") {
-            fs::remove_file(entry.path())?;
+    let checkpoint = match checkpointer.run().await {
+        Ok(checkpoint) => checkpoint,
+        Err(error) => {
+            checkpointer.reset_git_state().await?;
+            checkpointer.needs_another_look = true;
+            checkpointer.remark(format!(
+                "Git's index, its settings and any operation in progress were reset, and the files were committed as \
+                 they were. The cause: {}",
+                text::head(&text::one_line(&format!("{error:#}")), 300)
+            ));
+            checkpointer.run().await?
         }
-    }
-    Ok(())
+    };
+    let pack = checkpointer.pack(&checkpoint).await?;
+    worktree.write_ref(START_REF, &checkpoint.head.to_string())?;
+    Ok((checkpoint, pack))
 }
 
 impl Checkpointer<'_> {
     async fn run(&mut self) -> Result<Checkpoint> {
+        self.repair_index().await?;
+        self.free_reserved_names().await?;
         self.save_linked_worktrees().await?;
         self.end_operation().await?;
         self.return_to_branch().await?;
-        let (mut head, unmerged) = self.commit_edits().await?;
+        let (mut head, mut unmerged) = self.commit_edits().await?;
+        if unmerged.is_empty() {
+            head = self.undo_submodule_commits(head).await?;
+            (head, unmerged) = self.return_to_base(head).await?;
+        }
+        self.save_dropped_work(head).await?;
+        self.remark_on_markers(head, &unmerged)?;
+        self.look_over_artifacts(head).await?;
         let mut saved = self.list_saved(head).await?;
         self.leave_out_what_cannot_be_kept(&mut head, &mut saved).await?;
-        let has_loose_work = self.has_lost_files || saved.iter().any(|one| self.is_loose(one, head));
+        let has_loose_work = self.needs_another_look || saved.iter().any(|one| self.is_loose(one, head));
         Ok(Checkpoint { head, unmerged, saved, remarks: std::mem::take(&mut self.remarks), has_loose_work })
     }
 

@@ -20,11 +20,16 @@ pub fn branch_name(purpose: &str) -> String {
 
 impl Checkpointer<'_> {
     pub(super) fn free_branch_name(&self, purpose: &str) -> String {
-        let mut name = branch_name(purpose);
+        self.unused_name(&branch_name(purpose))
+    }
+
+    /// `wanted`, with a number added if there is such a branch already.
+    pub(super) fn unused_name(&self, wanted: &str) -> String {
+        let mut name = wanted.to_owned();
         let mut count = 1;
         while self.objects.resolve(&format!("refs/heads/{name}")).is_some() {
             count += 1;
-            name = format!("{}-{count}", branch_name(purpose));
+            name = format!("{wanted}-{count}");
         }
         name
     }
@@ -37,17 +42,22 @@ impl Checkpointer<'_> {
     }
 
     pub(super) async fn save_detached_head(&mut self, purpose: &str) -> Result<()> {
-        let holders = self.worktree.git(&["for-each-ref", "--count=1", "--contains=HEAD", "refs/heads"]).await?;
-        if holders.is_empty() {
+        if !self.is_on_a_branch(self.head()?).await? {
             self.save_branch(purpose, self.head()?).await?;
         }
         Ok(())
     }
 
+    pub(super) async fn is_on_a_branch(&self, commit: Commit) -> Result<bool> {
+        let list = ["for-each-ref", "--count=1", &format!("--contains={commit}"), "refs/heads"];
+        Ok(!self.worktree.git(&list).await?.is_empty())
+    }
+
     /// Every ref with commits that the target lacks, and every stash.
     pub(super) async fn list_saved(&mut self, head: Commit) -> Result<Vec<Saved>> {
         self.put_target_back(head).await?;
-        let mut saved = self.objects.stashes()?;
+        let mut saved = Vec::from_iter(self.save_ignore_rules().await?);
+        saved.extend(self.objects.stashes()?);
         let beyond_target = format!("--no-merged={}", self.order.base);
         let list = ["for-each-ref", "--format=%(refname) %(subject)", &beyond_target, "refs/heads", "refs/tags"];
         let own = format!("refs/heads/{}", self.order.branch);
@@ -86,7 +96,10 @@ impl Checkpointer<'_> {
 
     /// Whether this is new work that the branch lacks. The prompt has already listed what is not new.
     pub(super) fn is_loose(&self, saved: &Saved, head: Commit) -> bool {
-        !self.order.saved.contains(&saved.commit)
+        let has_same_files = self.objects.tree_of(saved.commit).ok() == self.objects.tree_of(head).ok();
+        // A stash keeps its untracked files in a commit of their own.
+        (saved.is_stash() || !has_same_files)
+            && !self.order.saved.contains(&saved.commit)
             && !self.set_apart.contains(&saved.name)
             && !self.objects.is_ancestor(saved.commit, head)
     }
@@ -99,7 +112,7 @@ impl Checkpointer<'_> {
         if trimmed.left_out.is_empty() {
             return Ok(());
         }
-        self.has_lost_files = true;
+        self.needs_another_look = true;
         for left_out in trimmed.left_out.iter().take(10) {
             self.remark(left_out.to_string());
         }

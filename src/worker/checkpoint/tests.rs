@@ -1,12 +1,13 @@
 //! Each test has a script do what agents do, makes a checkpoint, and looks at what a new sandbox gets.
 
-use std::{collections::HashSet, path::Path, process::Command};
+use std::{collections::HashSet, path::Path, process::Command, sync::Arc};
 
 use tempfile::TempDir;
 
 use super::*;
 use crate::{
-    git::{Identity, Store, Tags, Wanted},
+    core::record::Work,
+    git::{Identity, Repository, Squash, Store, Tags, Wanted},
     link::{Checkout, CheckoutFiles},
     worker::{checkout, setup_artifacts},
 };
@@ -31,6 +32,7 @@ struct Issue {
     last: Checkpoint,
     sandbox: Worktree,
     prepared: Vec<PreparedFile>,
+    tags: Arc<Tags>,
 }
 
 impl Issue {
@@ -48,17 +50,47 @@ impl Issue {
             remarks: Vec::new(),
             has_loose_work: false,
         };
-        let mut issue = Self { sandbox: Worktree::at(home.path()), home, store, base, last, prepared: Vec::new() };
+        let sandbox = Worktree::at(home.path());
+        let mut issue = Self { sandbox, home, store, base, last, prepared: Vec::new(), tags: Arc::default() };
         issue.new_sandbox().await;
         issue
+    }
+
+    /// An issue that begins after the user has run `script` on the target.
+    async fn on_target(script: &str) -> Self {
+        let mut issue = Self::new().await;
+        issue.base = issue.move_target(script);
+        issue.last.head = issue.base;
+        let repository = Repository::discover(&issue.home.path().join("user")).await.unwrap();
+        issue.tags = Arc::new(Tags::behind(&repository, issue.base).await.unwrap());
+        issue.new_sandbox().await;
+        issue
+    }
+
+    /// An issue that has added `own`, and is given a merge of the target that adds `landed` and conflicts in `a`.
+    async fn in_conflict() -> Self {
+        let mut issue = Self::new().await;
+        issue.iterate("echo ours >a; echo ours >progress.txt; commit own", true).await;
+        let tip = issue.move_target("echo theirs >a; echo theirs >progress.txt; commit landed");
+        let work = Work { head: issue.last.head, ..Work::at(issue.base) };
+        let squash = Squash { work, log_path: "progress.txt".into(), entry: None };
+        let merged = issue.store.with(move |objects| objects.catch_up(&squash, tip)).await.unwrap();
+        (issue.base, issue.last.head, issue.last.unmerged) = (tip, merged.head, merged.unmerged);
+        issue.new_sandbox().await;
+        issue
+    }
+
+    fn move_target(&self, script: &str) -> Commit {
+        sh(&self.home.path().join("user"), &format!("{script}\ngit rev-parse HEAD")).parse().unwrap()
     }
 
     async fn new_sandbox(&mut self) {
         self.sandbox = Worktree::at(tempfile::tempdir_in(self.home.path()).unwrap().keep().canonicalize().unwrap());
         let saved = self.last.saved.iter().map(|one| one.commit);
         let tips: Vec<_> = [self.last.head, self.base].into_iter().chain(saved).collect();
+        let (unmerged, tags) = (self.last.unmerged.clone(), self.tags.clone());
         let parcel = self.store.with(move |objects| {
-            objects.parcel(&Wanted { tips: &tips, unmerged: &[], depth: 50, tags: &Tags::default() }, &HashSet::new())
+            objects.parcel(&Wanted { tips: &tips, unmerged: &unmerged, depth: 8, tags: &tags }, &HashSet::new())
         });
         let parcel = parcel.await.unwrap();
         let order = Checkout {
@@ -69,7 +101,7 @@ impl Issue {
             refs: vec![("refs/heads/main".into(), self.base)],
             saved: self.last.saved.clone(),
             history: parcel.history,
-            unmerged: Vec::new(),
+            unmerged: self.last.unmerged.clone(),
             excludes: "*.swp\n".into(),
         };
         checkout::check_out(&self.sandbox, &order, self.store.pack(&parcel.objects).await.unwrap()).await.unwrap();
@@ -83,18 +115,22 @@ impl Issue {
             target: "main".into(),
             start: self.last.head,
             base: self.base,
-            is_merging: false,
+            is_merging: !self.last.unmerged.is_empty(),
             saved: self.last.saved.iter().map(|one| one.commit).collect(),
             claimed,
         };
+        assert!(has_repository(&self.sandbox, &order));
         let (checkpoint, pack) = make(&self.sandbox, &order, &self.prepared).await.unwrap();
         if pack.metadata().unwrap().len() > 0 {
             self.store.receive(pack).await.unwrap();
         }
+        let (head, base) = (checkpoint.head, self.base);
+        let checked_out = if checkpoint.unmerged.is_empty() { head.to_string() } else { format!("{head}^") };
         assert_eq!(
             self.sh("git symbolic-ref HEAD; git rev-parse HEAD main"),
-            format!("refs/heads/issue {} {}", checkpoint.head, self.base)
+            self.sh(&format!("echo refs/heads/issue; git rev-parse {checked_out} {base}"))
         );
+        assert!(self.sandbox.objects().unwrap().is_ancestor(base, head), "{script}");
         self.last = checkpoint;
     }
 
@@ -113,6 +149,11 @@ impl Issue {
 
     fn files(&self) -> String {
         self.sh("git ls-tree -r --name-only HEAD")
+    }
+
+    /// What would land.
+    fn change(&self) -> String {
+        self.sh("git diff --name-status --no-renames main HEAD")
     }
 
     #[track_caller]
@@ -282,4 +323,202 @@ async fn what_prepare_wrote_is_not_the_agents_unless_it_edits_it() {
     issue.prepared = setup_artifacts::after_prepare(&issue.sandbox).await.unwrap();
     issue.iterate("echo own >b; commit data/schema", true).await;
     assert_eq!(issue.sh("git diff --name-only main HEAD; cat a"), "b data/schema prepared");
+}
+
+#[tokio::test]
+async fn rewriting_the_targets_commits_changes_just_what_the_files_show() {
+    for (script, change) in [
+        ("git rm -q b; git commit -q --amend --allow-empty --no-edit; commit new", "D b A new"),
+        ("echo edited >b; git commit -qa --amend -m Other", "M b"),
+        ("git switch -q --detach; git rm -q b; git commit -q --amend --allow-empty --no-edit", "D b"),
+        ("commit new; git reset -q --soft HEAD~2; git commit -qm Squashed", "A new"),
+        ("GIT_SEQUENCE_EDITOR='sed -i 2s/pick/fixup/' git rebase -qi --root; commit new", "A new"),
+        ("git checkout -q --orphan fresh; commit new", "A new"),
+        ("git checkout -q --orphan fresh; echo x >new", "A new"),
+    ] {
+        let issue = Issue::after(script, true).await;
+        assert_eq!((issue.change().as_str(), issue.last.has_loose_work), (change, false), "{script}");
+    }
+}
+
+#[tokio::test]
+async fn a_hard_reset_past_the_base_does_not_undo_what_has_landed() {
+    let issue = Issue::after("git reset -q --hard HEAD~1; commit new", true).await;
+    assert_eq!((issue.change().as_str(), issue.last.has_loose_work), ("A new", true));
+    issue.assert_remark("`main` was merged in again");
+}
+
+#[tokio::test]
+async fn a_merge_of_the_target_that_was_left_is_in_progress_again() {
+    for script in [
+        "git merge --abort",
+        "git merge --abort; commit more",
+        "git merge --abort; git rebase -q main || echo both >a",
+        "echo both >a; git add -A; git stash -q; git checkout -q main",
+    ] {
+        let mut issue = Issue::in_conflict().await;
+        issue.iterate(script, false).await;
+        issue.assert_remark("it was merged in again. It conflicts in a.");
+        assert_eq!(issue.sh("git diff --name-only --diff-filter=U; cat own landed"), "a own landed", "{script}");
+        issue.iterate("echo both >a; git commit -qam Merged", true).await;
+        assert!(issue.last.unmerged.is_empty() && issue.last.remarks.is_empty(), "{:?}", issue.last);
+    }
+}
+
+#[tokio::test]
+async fn a_resolution_counts_even_if_git_has_forgotten_the_merge() {
+    for script in ["git reset -q; echo both >a", "echo both >a; git add -A; git stash -q; git stash pop -q"] {
+        let mut issue = Issue::in_conflict().await;
+        issue.iterate(script, true).await;
+        assert_eq!((issue.change().as_str(), issue.sh("cat a").as_str()), ("M a A own", "both"), "{script}");
+        assert!(issue.last.unmerged.is_empty() && !issue.last.has_loose_work);
+    }
+}
+
+#[tokio::test]
+async fn conflict_markers_that_git_no_longer_lists_are_pointed_out() {
+    let mut issue = Issue::in_conflict().await;
+    issue.iterate("git add -A", false).await;
+    issue.assert_remark("Conflict markers are committed in a.");
+
+    let issue = Issue::after("echo one >b; git stash -q; echo two >b; commit x; git stash pop || true", false).await;
+    issue.assert_remark("Conflict markers are committed in b.");
+}
+
+#[tokio::test]
+async fn a_reset_that_drops_earlier_iterations_keeps_them_on_a_branch() {
+    let mut issue = Issue::after("commit first", false).await;
+    issue.iterate("git reset -q --hard main; commit second", true).await;
+    assert!(issue.last.has_loose_work);
+    issue.assert_remark("your earlier work on first");
+    issue.new_sandbox().await;
+    assert_eq!(issue.sh("git show atoll/saved/earlier-work:first"), "first");
+}
+
+#[tokio::test]
+async fn garbage_collection_after_an_amend_costs_nothing() {
+    let mut issue = Issue::new().await;
+    issue.iterate("commit first", false).await;
+    let script = "git commit -q --amend -m Better; git switch -qc side; commit side; git switch -q issue
+        git reflog expire --expire=now --all; git gc -q --prune=now";
+    issue.iterate(script, false).await;
+    issue.new_sandbox().await;
+    assert_eq!(issue.sh("git log --format=%s main..side"), "side Better");
+    assert!(issue.last.remarks.is_empty());
+}
+
+#[tokio::test]
+async fn no_setting_hides_an_edit() {
+    for setting in [
+        "git update-index --assume-unchanged src/one",
+        "git update-index --skip-worktree src/one",
+        "git sparse-checkout set docs",
+        "git sparse-checkout set --sparse-index docs",
+        "git update-index --split-index; git update-index --assume-unchanged src/one",
+    ] {
+        let mut issue = Issue::on_target("mkdir src docs; commit src/one src/two docs/page").await;
+        issue.iterate(&format!("{setting}; mkdir -p src; echo edited >src/one; echo x >src/new"), true).await;
+        assert_eq!(issue.change(), "A src/new M src/one", "{setting}");
+        assert_eq!(issue.sh("git reset -q --hard; git status -s; ls src"), "new one two", "{setting}");
+    }
+    let script = r"git config core.fileMode false; git config core.autocrlf true; chmod +x a; printf 'x\r\n' >b";
+    let issue = Issue::after(script, true).await;
+    assert_eq!(issue.sh("test -x a; git cat-file -s HEAD:b"), "3");
+}
+
+#[tokio::test]
+async fn a_lost_or_damaged_index_deletes_nothing() {
+    for damage in ["rm .git/index", "rm .git/index; git status", "sed -i s/kept/longer-name/ .git/index"] {
+        let mut issue = Issue::on_target("commit kept; echo kept >.gitignore; commit c").await;
+        issue.iterate(&format!("commit one; echo x >two; {damage}"), true).await;
+        assert_eq!(issue.change(), "A one A two", "{damage}");
+    }
+}
+
+#[tokio::test]
+async fn a_branch_in_the_way_of_one_of_atolls_is_renamed() {
+    for script in ["git branch -m issue/part", "git branch -qD main; git switch -qc main/x", "git branch -m atoll"] {
+        let issue = Issue::after(&format!("{script}; commit new"), true).await;
+        assert_eq!((issue.change().as_str(), issue.last.has_loose_work), ("A new", false), "{script}");
+        issue.assert_remark("was in the way");
+    }
+}
+
+#[tokio::test]
+async fn damage_to_gits_own_files_costs_neither_edits_nor_side_branches() {
+    for damage in [
+        "echo '[user' >>.git/config",
+        "git config core.bare true",
+        "echo nonsense >.git/MERGE_HEAD",
+        "echo gone >.git/BISECT_START",
+    ] {
+        let script =
+            format!("git switch -qc side; commit side; git switch -q issue; commit one; echo x >two; {damage}");
+        let issue = Issue::after(&script, false).await;
+        assert_eq!((issue.change().as_str(), issue.sh("git show side:side").as_str()), ("A one A two", "side"));
+    }
+}
+
+/// An issue whose `setup` has made `settings` and `deps/library`.
+async fn after_setup() -> Issue {
+    let issue = Issue::on_target("echo deps >.gitignore; commit c").await;
+    issue.sh("echo default >settings; mkdir deps; touch deps/library");
+    setup_artifacts::after_setup(&issue.sandbox).await.unwrap();
+    issue
+}
+
+#[tokio::test]
+async fn the_agents_ignore_rules_last_and_do_not_replace_atolls() {
+    let mut issue = after_setup().await;
+    issue.iterate("echo 'scratch*' >.git/info/exclude; touch scratch1; commit one", true).await;
+    assert!(!issue.last.has_loose_work);
+    let saved = issue.last.saved.clone();
+    issue.new_sandbox().await;
+    issue.iterate("touch scratch2; commit two", true).await;
+    assert_eq!((issue.change().as_str(), &issue.last.saved), ("A one A two", &saved));
+}
+
+#[tokio::test]
+async fn an_edit_to_what_setup_made_is_kept_aside_until_it_is_added_on_purpose() {
+    let mut issue = after_setup().await;
+    issue.iterate("echo real >settings; commit one", true).await;
+    assert_eq!((issue.change().as_str(), issue.last.has_loose_work), ("A one", true));
+    assert_eq!(issue.sh("git show atoll/saved/ignored-edits:settings"), "real");
+    issue.assert_remark("git add -f");
+    issue.iterate("git add -f settings", true).await;
+    assert_eq!((issue.change().as_str(), issue.last.has_loose_work), ("A one A settings", false));
+}
+
+#[tokio::test]
+async fn the_agent_is_told_that_it_has_deleted_what_setup_made() {
+    let mut issue = after_setup().await;
+    issue.iterate("git clean -qfdx", false).await;
+    issue.assert_remark("had made: deps/, settings.");
+}
+
+#[tokio::test]
+async fn a_link_to_a_commit_made_inside_a_submodule_is_put_back() {
+    let target = "git init -q ../library; (cd ../library; touch f; git add f; own commit -qm One)
+        git -c protocol.file.allow=always submodule -q add ../library; commit c
+        (cd ../library; own commit -q --allow-empty -m Two)";
+    let mut issue = Issue::on_target(target).await;
+    // A commit that the submodule's own repository has is a plain update.
+    issue.iterate("git clone -q ../library library", true).await;
+    assert_eq!((issue.change().as_str(), issue.last.has_loose_work), ("M library", false));
+
+    let link = issue.sh("git rev-parse HEAD:library");
+    issue.iterate("(cd library; echo fixed >f; own commit -qam Fix); commit new", true).await;
+    assert!(issue.last.has_loose_work);
+    assert_eq!(issue.sh("git rev-parse HEAD:library; git show atoll/saved/submodule-library:f"), link + " fixed");
+}
+
+#[tokio::test]
+async fn commits_without_their_files_break_neither_git_nor_a_checkpoint() {
+    let mut issue = Issue::on_target("git tag v1; for n in $(seq 12); do echo $n >c; commit d; done").await;
+    issue.iterate("commit new; git gc -q --prune=now; git fsck; git log -p >/dev/null; git blame c", false).await;
+    assert_eq!(issue.sh("git checkout -q v1; ls"), "OLD-FILES-ARE-NOT-IN-THIS-SANDBOX");
+    for script in ["true", "git reset -q --hard v1"] {
+        issue.iterate(script, false).await;
+        assert_eq!(issue.change(), "A new", "{script}");
+    }
 }
