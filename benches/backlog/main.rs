@@ -2,7 +2,7 @@
 //! Run `scripts/test --no-run` first, for the image.
 
 mod generate;
-#[path = "../../tests/it/support/simulation.rs"]
+#[path = "../../tests/engine/simulation/mod.rs"]
 mod simulation;
 
 use std::{
@@ -13,7 +13,7 @@ use std::{
 };
 
 use generate::{Backlog, IS_GREEN, Shape};
-use simulation::{World, simulate};
+use simulation::{Scenario, simulate};
 
 const ATOLL: &str = env!("CARGO_BIN_EXE_atoll");
 const IMAGE: &str = "atoll-test:debian";
@@ -150,30 +150,35 @@ fn looking(seed: u64) {
     sh(repo, "$ATOLL clean");
 }
 
-/// The schedule and the queue alone, at a size that no machine here can run. Times are in milliseconds.
+/// The engine alone, at sizes that no machine here can run.
 fn at_scale(seed: u64) {
-    println!("1,000 workers and 10,000 issues, with 30 minutes of agent time each and 10-minute checks, simulated.");
-    println!("{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s");
-    for (verifiers, wrong, clashing) in
-        [(100, 0.0, 0.0), (1000, 0.0, 0.0), (1000, 0.1, 0.0), (1000, 0.1, 0.01), (100, 0.1, 0.01)]
-    {
-        let (agent_time, check_time) = (1_800_000, 600_000);
-        let world = World {
-            issues: 10_000,
-            workers: 1000,
-            verifiers,
-            agent_time,
-            check_time,
-            dependent: 0.2,
-            wrong,
-            clashing,
-            conflicting: 0.05,
-            meddling: 0.0,
-        };
-        let began = Instant::now();
-        let figures = simulate(world, seed);
-        let (ratio, seconds) = (figures.time as f64 / figures.bound as f64, began.elapsed().as_secs_f64());
-        println!("{verifiers:>10}{wrong:>8}{clashing:>8}{ratio:>9.2}{:>9}{seconds:>9.2}", figures.checks);
+    println!("Ten issues for each worker, with 30 minutes of agent time each and 10-minute checks, simulated.");
+    println!(
+        "{:>8}{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}",
+        "workers", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s"
+    );
+    for (workers, verifiers) in [(8, 4), (32, 16), (64, 64), (128, 128), (1000, 100)] {
+        for (wrong, clashing) in [(0.0, 0.0), (0.1, 0.01)] {
+            let scenario = Scenario {
+                issues: 10 * workers as u64,
+                workers,
+                verifiers,
+                agent_time: 1_800_000,
+                check_time: 600_000,
+                dependent: 0.2,
+                wrong,
+                clashing,
+                conflicting: 0.05,
+                ..Scenario::CALM
+            };
+            let began = Instant::now();
+            let figures = simulate(scenario, seed);
+            let (ratio, seconds) = (figures.time as f64 / figures.bound as f64, began.elapsed().as_secs_f64());
+            println!(
+                "{workers:>8}{verifiers:>10}{wrong:>8}{clashing:>8}{ratio:>9.2}{:>9}{seconds:>9.2}",
+                figures.checks
+            );
+        }
     }
 }
 
