@@ -5,11 +5,11 @@ use anyhow::{Context, Result};
 use super::{Checkpointer, PROGRESS_FILE};
 use crate::{
     core::{
+        candidate::Squash,
         commit::Commit,
         record::{Unmerged, Work},
         text,
     },
-    git::Squash,
     link::CheckoutFiles,
     worker::checkout::{reopen_merge, update_files},
 };

@@ -6,8 +6,8 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::{
-    core::record::Work,
-    git::{Identity, Repository, Squash, Store, Tags, Wanted},
+    core::{candidate::Squash, record::Work},
+    git::{Identity, Repository, Store, Tags, Wanted},
     link::{Checkout, CheckoutFiles},
     worker::{checkout, setup_artifacts},
 };
