@@ -115,15 +115,17 @@ impl Sandbox {
     }
 
     /// Gives an order that runs the user's or the agent's code, and holds that to its limits.
-    pub async fn attend<F: Future<Output = ()>>(
+    pub async fn supervise<F: Future<Output = ()>>(
         &mut self,
         order: Order,
         input: impl AsyncRead + Unpin,
         watch: &Watch<'_>,
         listen: impl FnMut(Report) -> F,
     ) -> Result<(Report, Option<LimitExceeded>)> {
-        let (Link { sender, receiver, .. }, halt) = (&mut self.link, CancellationToken::new());
-        let speak = async {
+        let Link { sender, receiver, .. } = &mut self.link;
+        let halt = CancellationToken::new();
+        // This ends only if the link or the input fails.
+        let send_orders = async {
             sender.send(order).await?;
             halt.run_until_cancelled(sender.send_data(input)).await.transpose()?;
             halt.cancelled().await;
@@ -131,13 +133,15 @@ impl Sandbox {
             std::future::pending().await
         };
         let ended = tokio::select! {
-            ended = watch.attend(receiver, &*self.container, &halt, listen) => ended,
-            broken = speak => broken,
+            ended = watch.supervise(receiver, &*self.container, &halt, listen) => ended,
+            failed = send_orders => failed,
         };
         match ended {
-            Err(error) if error.is::<link::Closed>() => {
-                Err(self.container.limit_exceeded().await.map_or(error, Into::into))
-            }
+            // The link also closes when Kubernetes ends a pod for its use of memory or disk.
+            Err(error) if error.is::<link::Closed>() => match self.container.limit_exceeded().await {
+                Some(limit) => Err(limit.into()),
+                None => Err(error),
+            },
             ended => ended,
         }
     }
@@ -157,7 +161,7 @@ impl Sandbox {
             async {}
         };
         let (exit, exceeded) = match self
-            .attend(order, tokio::io::empty(), &Watch::new(config, config.limits.verify_timeout, stop), keep)
+            .supervise(order, tokio::io::empty(), &Watch::new(config, config.limits.verify_timeout, stop), keep)
             .await
         {
             Ok((Report::Exited(exit), exceeded)) => (exit, exceeded),

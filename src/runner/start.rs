@@ -1,6 +1,6 @@
 //! From a project to a running engine. Everything that can be refused is, before a container starts.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
 
 use anyhow::Result;
 use jiff::{Timestamp, tz::TimeZone};
@@ -58,8 +58,15 @@ pub async fn run(
     };
     let outcome = match stop.run_until_cancelled(starting).await {
         Some(Ok(runner)) => {
+            let store = runner.resources.provisioner.store.clone();
             let outcome = runner.run(inputs, stop).await;
             events.emit(None, EventKind::RunEnded { summary: Box::new(outcome.summary.clone()) });
+            // No job is left, so refs hold all that is needed.
+            if outcome.halt.is_none()
+                && let Err(error) = store.collect_if_large(SystemTime::now()).await
+            {
+                tracing::warn!("the object store is not collected: {error:#}");
+            }
             Ok(Some(outcome))
         }
         Some(Err(error)) => Err(error),

@@ -64,8 +64,8 @@ fn append_once(path: &Path, entry: &str, earlier_length: u64) -> Result<u64> {
 }
 
 pub async fn maintain(resources: Arc<Resources>, maintenance: Maintenance) -> Result<SnapshotChange> {
-    let Maintenance { tip, unstarted, unused_since: _ } = maintenance;
-    resources.store().collect_garbage(false).await?;
+    let Maintenance { tip, unstarted, unused_since } = maintenance;
+    resources.store().collect_if_large(unused_since.try_into()?).await?;
     match unstarted {
         Some(unstarted) => resources.provisioner.refresh(tip, unstarted).await,
         None => Ok(SnapshotChange::Kept),

@@ -208,7 +208,7 @@ impl Session {
             }
             async {}
         };
-        match sandbox.attend(order, tokio::io::empty(), &watch, show).await? {
+        match sandbox.supervise(order, tokio::io::empty(), &watch, show).await? {
             (Report::Iterated(iterated), exceeded) => Ok((iterated, exceeded)),
             (_, Some(exceeded)) => Err(exceeded.into()),
             (other, None) => Err(other.unexpected()),
