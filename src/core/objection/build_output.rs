@@ -29,8 +29,33 @@ const CROWDED: usize = 1000;
 
 pub struct AddedFile {
     pub path: String,
+    /// The hash of its content.
+    pub id: String,
     /// It is an executable, a library or a core dump.
     pub is_machine_code: bool,
+}
+
+pub struct DeletedFile {
+    pub path: String,
+    pub id: String,
+}
+
+/// The files that are really new. One with the content or the name of a deleted file has only moved.
+pub fn without_moved(mut added: Vec<AddedFile>, deleted: &[DeletedFile]) -> Vec<AddedFile> {
+    // Counting keeps one deleted `index.js` from excusing every new one.
+    let mut unmatched = HashMap::<&str, usize>::new();
+    for key in deleted.iter().flat_map(|file| [file.id.as_str(), name_of(&file.path)]) {
+        *unmatched.entry(key).or_default() += 1;
+    }
+    let mut take = |key: &str| match unmatched.get_mut(key) {
+        Some(count) if *count > 0 => {
+            *count -= 1;
+            true
+        }
+        _ => false,
+    };
+    added.retain(|file| !take(&file.id) && !take(name_of(&file.path)));
+    added
 }
 
 /// The files, and the folders (ending in a slash), that tools made. `target_has` tells whether the target tracks a
@@ -99,7 +124,7 @@ mod tests {
     use super::*;
 
     fn found(paths: &str) -> String {
-        let file = |path: &str| AddedFile { path: path.into(), is_machine_code: path == "a.out" };
+        let file = |path: &str| AddedFile { path: path.into(), id: String::new(), is_machine_code: path == "a.out" };
         let target = ["web/package.json", "Cargo.toml", "src", ".yarn/cache", "data"];
         find(&paths.split(' ').map(file).collect::<Vec<_>>(), |path| target.contains(&path)).join(" ")
     }
@@ -115,6 +140,16 @@ mod tests {
     #[test]
     fn source_samples_and_what_the_project_already_tracks_are_not() {
         assert_eq!(found("src/target/mod.rs build/Dockerfile tests/fixtures/node_modules/a .yarn/cache/a.zip"), "");
+    }
+
+    #[test]
+    fn a_file_with_the_content_or_the_name_of_a_deleted_one_has_only_moved() {
+        let added = [("new/renamed", "1"), ("new/edited", "3"), ("new/other/edited", "4"), ("new/fresh", "5")];
+        let added = added.map(|(path, id)| AddedFile { path: path.into(), id: id.into(), is_machine_code: false });
+        let deleted = [("old/same", "1"), ("old/edited", "2")];
+        let deleted = deleted.map(|(path, id)| DeletedFile { path: path.into(), id: id.into() });
+        let new: Vec<_> = without_moved(added.into(), &deleted).into_iter().map(|file| file.path).collect();
+        assert_eq!(new, ["new/other/edited", "new/fresh"]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::{
         digest::fingerprint,
         objection::{
             self, Objection, ObjectionKind,
-            build_output::{self, AddedFile},
+            build_output::{self, AddedFile, DeletedFile},
             undo::{self, Versions},
         },
         protect::Protected,
@@ -101,6 +101,7 @@ fn first_look(objects: &Objects, rules: &Protected, merged_change: &MergedChange
     let earlier = earlier.map(|&commit| objects.tree_of(commit)).collect::<Result<Vec<_>>>()?;
 
     let (mut markers, mut undone, mut protected, mut added) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut deleted = Vec::new();
     for change in &changes {
         let path = change.name().into_owned();
         let (old, new) = (objects.content(change.old)?, objects.content(change.new)?);
@@ -113,10 +114,16 @@ fn first_look(objects: &Objects, rules: &Protected, merged_change: &MergedChange
         if is_protected(rules, change, &old, &new) {
             protected.push(path.clone());
         }
-        if change.old.is_none() {
-            added.push(AddedFile { path, is_machine_code: new.starts_with(b"\x7fELF") });
+        match (change.old, change.new) {
+            (None, Some(file)) => {
+                let is_machine_code = new.starts_with(b"\x7fELF");
+                added.push(AddedFile { path, id: file.id.to_string(), is_machine_code });
+            }
+            (Some(file), None) => deleted.push(DeletedFile { path, id: file.id.to_string() }),
+            _ => {}
         }
     }
+    let added = build_output::without_moved(added, &deleted);
     let target_has = |path: &str| objects.entry(onto, path).is_ok_and(|entry| entry.is_some());
     let paths = names(changes.iter());
     Ok(FirstLook {
