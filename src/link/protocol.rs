@@ -109,7 +109,7 @@ pub enum Report {
     Iterated(Iterated),
     /// A pack follows as data.
     Checkpoint(Checkpoint),
-    /// The agent deleted or replaced the git directory. There is an empty one now, which needs a [`Checkout`].
+    /// The agent deleted, replaced or broke the git directory. There is an empty one now, which needs a [`Checkout`].
     RepositoryLost,
     Data(Bytes),
 }
@@ -156,7 +156,7 @@ pub enum CheckoutFiles {
 pub struct SentHistory {
     /// The commits that come with their files.
     pub complete: Vec<Commit>,
-    /// Each commit that comes without its files, and a copy of it with an empty tree for git to show in its place.
+    /// Each commit that comes without its files, and a copy of it for git to show in its place.
     pub stand_ins: Vec<(Commit, Commit)>,
     /// The commits whose parents are left out.
     pub shallow: Vec<Commit>,
@@ -190,12 +190,16 @@ pub struct CheckpointOrder {
     /// Where the two stood when the iteration began.
     pub start: Commit,
     pub base: Commit,
+    /// The target's commit that the work stood on before `base` was merged in.
+    pub earlier_base: Option<Commit>,
     /// The sandbox was given a merge in progress.
     pub is_merging: bool,
     /// What the agent had saved before the iteration. The coordinator has it already.
     pub saved: Vec<Commit>,
     /// The agent says that the issue is done.
     pub claimed: bool,
+    /// The branch's copy of this file never counts as work.
+    pub progress_file: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -27,7 +27,7 @@ use self::{
     setup_artifacts::PreparedFile,
     setup_inputs::SetupWatch,
     usage::{DeletedFiles, UsageMeter},
-    worktree::{EXCLUDES, Worktree},
+    worktree::{ARTIFACTS, Worktree},
 };
 use crate::{
     agent::{self, Agent, OutputSink, process::Launcher},
@@ -45,8 +45,10 @@ struct Worker {
     worktree: Worktree,
     setup_watch: Option<SetupWatch>,
     prepared: Vec<PreparedFile>,
-    /// The rules that hide what `setup` and `prepare` left, in case the agent deletes the git directory.
-    excludes: Vec<u8>,
+    /// The list of what `setup` and `prepare` left, in case the agent deletes the git directory.
+    artifacts: Vec<u8>,
+    /// The git directory has been replaced since the last iteration, so replacing it again would not help.
+    has_new_repository: bool,
 }
 
 pub async fn run() -> Result<()> {
@@ -62,7 +64,8 @@ pub async fn run() -> Result<()> {
         worktree: Worktree::at(WORKTREE),
         setup_watch: None,
         prepared: Vec::new(),
-        excludes: Vec::new(),
+        artifacts: Vec::new(),
+        has_new_repository: false,
     };
     loop {
         let order = worker.link.receiver.next().await?;
@@ -156,7 +159,8 @@ impl Worker {
 
     /// Runs the agent once, with a fresh context, and ends all that it started.
     async fn iterate(&mut self, iteration: Iteration) -> Result<Iterated> {
-        self.excludes = fs::read(self.worktree.git_path(EXCLUDES)).unwrap_or_default();
+        self.artifacts = fs::read(self.worktree.git_path(ARTIFACTS)).unwrap_or_default();
+        self.has_new_repository = false;
         let agent = self.agent.as_mut().context("no agent was started")?;
         let log = || std::fs::read(format!("{WORKTREE}/{}", iteration.progress_file)).unwrap_or_default();
         let log_before = log();
@@ -186,20 +190,31 @@ impl Worker {
     }
 
     async fn checkpoint(&mut self, order: &CheckpointOrder) -> Result<()> {
-        if !checkpoint::has_repository(&self.worktree, order) {
-            let git_dir = self.worktree.root.join(".git");
-            if git_dir.is_dir() {
-                fs::remove_dir_all(git_dir)?;
-            } else if git_dir.exists() {
-                fs::remove_file(git_dir)?;
+        match checkpoint::make(&self.worktree, order, &self.prepared).await {
+            Ok((checkpoint, pack)) => {
+                self.link.sender.send(Report::Checkpoint(checkpoint)).await?;
+                self.link.sender.send_data(tokio::fs::File::from_std(pack)).await
             }
-            self.worktree.init()?;
-            fs::write(self.worktree.git_path(EXCLUDES), &self.excludes)?;
-            return self.link.sender.send(Report::RepositoryLost).await;
+            Err(error) if self.has_new_repository => Err(error),
+            Err(error) => {
+                tracing::debug!("the git directory is replaced, since no checkpoint could be made: {error:#}");
+                self.replace_repository()?;
+                self.link.sender.send(Report::RepositoryLost).await
+            }
         }
-        let (checkpoint, pack) = checkpoint::make(&self.worktree, order, &self.prepared).await?;
-        self.link.sender.send(Report::Checkpoint(checkpoint)).await?;
-        self.link.sender.send_data(tokio::fs::File::from_std(pack)).await
+    }
+
+    /// With an empty git directory, the files at least can be committed.
+    fn replace_repository(&mut self) -> Result<()> {
+        let git_dir = self.worktree.root.join(".git");
+        if git_dir.is_dir() {
+            fs::remove_dir_all(git_dir)?;
+        } else if git_dir.exists() {
+            fs::remove_file(git_dir)?;
+        }
+        self.worktree.init()?;
+        self.has_new_repository = true;
+        Ok(fs::write(self.worktree.git_path(ARTIFACTS), &self.artifacts)?)
     }
 
     async fn run(&mut self, command: &[String], folder: &str) -> Result<Exit> {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::worktree::{ATOLL_EXCLUDES, EXCLUDES, USER_EXCLUDES, Worktree};
+use super::worktree::{ARTIFACTS, ATOLL_EXCLUDES, USER_EXCLUDES, Worktree};
 use crate::core::digest::fingerprint;
 
 /// A new folder with more files than this is hidden as a whole.
@@ -32,12 +32,12 @@ pub struct Artifacts {
 impl Artifacts {
     /// Empty if nothing has run yet.
     pub fn load(worktree: &Worktree) -> Self {
-        let list = fs::read(worktree.git_path(EXCLUDES)).unwrap_or_default();
+        let list = fs::read(worktree.git_path(ARTIFACTS)).unwrap_or_default();
         serde_json::from_slice(&list).unwrap_or_default()
     }
 
     pub fn store(&self, worktree: &Worktree) -> Result<()> {
-        fs::write(worktree.git_path(EXCLUDES), serde_json::to_vec(self)?)?;
+        fs::write(worktree.git_path(ARTIFACTS), serde_json::to_vec(self)?)?;
         self.write_ignore_rules(worktree)
     }
 

@@ -41,7 +41,7 @@ const OVERRIDES: [&str; 12] = [
 ];
 
 /// The list of what `setup` and `prepare` left.
-pub const EXCLUDES: &str = "atoll-artifacts.json";
+pub const ARTIFACTS: &str = "atoll-artifacts.json";
 /// The user's own ignore rules.
 pub const USER_EXCLUDES: &str = "atoll-user-exclude";
 /// The rules that git reads for both of those. They are not in [`AGENT_EXCLUDES`], which agents overwrite.

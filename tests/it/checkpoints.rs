@@ -29,8 +29,8 @@ fn a_huge_file_costs_neither_the_commits_nor_the_notes_beside_it() {
 }
 
 #[test]
-fn a_git_directory_that_was_deleted_is_put_back() {
-    for damage in ["rm -rf .git", "rm -rf .git; git init -q"] {
+fn a_git_directory_that_was_deleted_or_broken_is_put_back() {
+    for damage in ["rm -rf .git", "rm -rf .git; git init -q", "echo nonsense >.git/packed-refs"] {
         let second = r#"case $prompt in *'`.git` had been deleted'*) git log main; finish ;; esac"#;
         let repo = across_runs(&format!("touch one; rm progress.txt; {damage}"), second);
         assert_eq!(repo.sh("git diff --name-only main~ main"), "one");

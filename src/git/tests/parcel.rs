@@ -53,7 +53,7 @@ async fn tags_come_with_stand_ins_for_the_commits_beyond_the_depth() {
 
     let [(first, stand_in), (second, _)] = parcel.history.stand_ins[..] else { panic!("{:?}", parcel.history) };
     assert_eq!([first, second], [tagged, repo.start]);
-    assert_eq!(repo.files(stand_in), "");
+    assert_eq!(repo.files(stand_in), "OLD-FILES-ARE-NOT-IN-THIS-SANDBOX");
     assert_eq!(repo.parents(stand_in), [repo.start]);
     assert!(repo.store.pack(&parcel.objects).await.is_ok());
 

@@ -67,9 +67,11 @@ async fn ask_for_checkpoint(
         target: resources.branch.clone(),
         start: before.work.head,
         base: before.work.base,
+        earlier_base: before.work.earlier_base,
         is_merging: !before.work.unmerged.is_empty(),
         saved: before.saved.iter().map(|one| one.commit).collect(),
         claimed,
+        progress_file: resources.provisioner.project.progress_file.clone(),
     };
     match sandbox.ask(Order::Checkpoint(order.clone()), None).await? {
         Report::Checkpoint(checkpoint) => return Ok(checkpoint),
@@ -81,7 +83,7 @@ async fn ask_for_checkpoint(
     match sandbox.ask(Order::Checkpoint(order), None).await? {
         Report::Checkpoint(mut checkpoint) => {
             let remark =
-                "`.git` had been deleted or replaced. It was put back, and the files were committed as they were.";
+                "`.git` had been deleted or damaged. It was put back, and the files were committed as they were.";
             checkpoint.remarks.push(remark.into());
             Ok(checkpoint)
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Checkpointer, PROGRESS_FILE};
+use super::Checkpointer;
 use crate::{
     core::{
         candidate::Squash,
@@ -10,6 +10,7 @@ use crate::{
         record::{Unmerged, Work},
         text,
     },
+    git::trees::Change,
     link::CheckoutFiles,
     worker::checkout::{reopen_merge, update_files},
 };
@@ -61,7 +62,9 @@ impl Checkpointer<'_> {
 
     /// The last commit of the target that `head` holds, if the sandbox has its files.
     fn fork_of(&self, head: Commit) -> Option<Commit> {
-        self.objects.merge_base(self.order.base, head).filter(|&fork| self.objects.has_files(fork))
+        // After many landings, the commits that join the two bases are too old to be in the sandbox.
+        let earlier = self.order.earlier_base.filter(|&earlier| self.objects.is_ancestor(earlier, head));
+        self.objects.merge_base(self.order.base, head).or(earlier).filter(|&fork| self.objects.has_files(fork))
     }
 
     /// The branch as it was when the iteration began, without any merge in progress.
@@ -91,8 +94,7 @@ impl Checkpointer<'_> {
             if self.order.is_merging { (self.earlier_work()?, self.order.start) } else { (fork, self.order.base) };
         let tree = self.objects.tree_of(head)?;
         let mut has_one = false;
-        for change in self.objects.changes(Some(before), after)?.iter().filter(|change| change.name() != PROGRESS_FILE)
-        {
+        for change in self.changes_besides_log(before, after)? {
             let now = self.objects.entry(tree, &change.name())?;
             if now == change.old {
                 return Ok(false);
@@ -102,9 +104,16 @@ impl Checkpointer<'_> {
         Ok(has_one)
     }
 
+    fn changes_besides_log(&self, from: Commit, to: Commit) -> Result<Vec<Change>> {
+        let mut changes = self.objects.changes(Some(from), to)?;
+        changes.retain(|change| change.name() != self.order.progress_file);
+        Ok(changes)
+    }
+
     async fn merge_target_again(&mut self, fork: Commit, head: Commit) -> Result<(Commit, Vec<Unmerged>)> {
         let target = self.order.target.as_str();
-        let squash = Squash { work: Work { head, ..Work::at(fork) }, log_path: PROGRESS_FILE.into(), entry: None };
+        let log_path = self.order.progress_file.clone();
+        let squash = Squash { work: Work { head, ..Work::at(fork) }, log_path, entry: None };
         let merged = self.objects.catch_up(&squash, self.order.base)?;
         update_files(self.worktree, CheckoutFiles::Commit(head), merged.head).await?;
         self.attach_head(merged.head).await?;
@@ -133,8 +142,7 @@ impl Checkpointer<'_> {
         if self.objects.is_ancestor(earlier, head) {
             return Ok(());
         }
-        let mut changes = self.objects.changes(Some(self.order.base), self.order.start)?;
-        changes.retain(|change| change.name() != PROGRESS_FILE);
+        let changes = self.changes_besides_log(self.order.base, self.order.start)?;
         let tree = self.objects.tree_of(head)?;
         let mut dropped = Vec::new();
         for change in &changes {

@@ -45,22 +45,17 @@ struct Checkpointer<'a> {
     needs_another_look: bool,
 }
 
-const PROGRESS_FILE: &str = "progress.txt";
-
-/// Makes the git directory usable, if it can. Returns whether it still holds what the iteration began with.
-pub fn has_repository(worktree: &Worktree, order: &CheckpointOrder) -> bool {
-    repair::open_repository(worktree).and_then(|objects| objects.tree_of(order.start)).is_ok()
-}
-
 /// Returns the checkpoint, and a pack of the objects that the coordinator lacks.
 pub async fn make(
     worktree: &Worktree,
     order: &CheckpointOrder,
     prepared: &[PreparedFile],
 ) -> Result<(Checkpoint, File)> {
+    let objects = repair::open_repository(worktree)?;
+    objects.tree_of(order.start).context("the git directory lacks the commit on which the iteration began")?;
     let mut checkpointer = Checkpointer {
         worktree,
-        objects: repair::open_repository(worktree)?,
+        objects,
         order,
         prepared,
         other_checkouts: Vec::new(),

@@ -29,6 +29,7 @@ struct Issue {
     home: TempDir,
     store: Store,
     base: Commit,
+    earlier_base: Option<Commit>,
     last: Checkpoint,
     sandbox: Worktree,
     prepared: Vec<PreparedFile>,
@@ -51,7 +52,8 @@ impl Issue {
             has_loose_work: false,
         };
         let sandbox = Worktree::at(home.path());
-        let mut issue = Self { sandbox, home, store, base, last, prepared: Vec::new(), tags: Arc::default() };
+        let mut issue =
+            Self { sandbox, home, store, base, earlier_base: None, last, prepared: Vec::new(), tags: Arc::default() };
         issue.new_sandbox().await;
         issue
     }
@@ -69,12 +71,19 @@ impl Issue {
 
     /// An issue that has added `own`, and is given a merge of the target that adds `landed` and conflicts in `a`.
     async fn in_conflict() -> Self {
+        Self::in_conflict_after(0).await
+    }
+
+    /// The same, where the target has first gained this many other commits.
+    async fn in_conflict_after(landings: usize) -> Self {
         let mut issue = Self::new().await;
         issue.iterate("echo ours >a; echo ours >progress.txt; commit own", true).await;
+        issue.move_target(&format!("for n in $(seq {landings}); do commit other-$n; done"));
         let tip = issue.move_target("echo theirs >a; echo theirs >progress.txt; commit landed");
         let work = Work { head: issue.last.head, ..Work::at(issue.base) };
         let squash = Squash { work, log_path: "progress.txt".into(), entry: None };
         let merged = issue.store.with(move |objects| objects.catch_up(&squash, tip)).await.unwrap();
+        issue.earlier_base = merged.earlier_base;
         (issue.base, issue.last.head, issue.last.unmerged) = (tip, merged.head, merged.unmerged);
         issue.new_sandbox().await;
         issue
@@ -115,11 +124,12 @@ impl Issue {
             target: "main".into(),
             start: self.last.head,
             base: self.base,
+            earlier_base: self.earlier_base,
             is_merging: !self.last.unmerged.is_empty(),
             saved: self.last.saved.iter().map(|one| one.commit).collect(),
             claimed,
+            progress_file: "progress.txt".into(),
         };
-        assert!(has_repository(&self.sandbox, &order));
         let (checkpoint, pack) = make(&self.sandbox, &order, &self.prepared).await.unwrap();
         if pack.metadata().unwrap().len() > 0 {
             self.store.receive(pack).await.unwrap();
@@ -363,6 +373,15 @@ async fn a_merge_of_the_target_that_was_left_is_in_progress_again() {
         issue.iterate("echo both >a; git commit -qam Merged", true).await;
         assert!(issue.last.unmerged.is_empty() && issue.last.remarks.is_empty(), "{:?}", issue.last);
     }
+}
+
+#[tokio::test]
+async fn leaving_a_merge_undoes_nothing_where_the_sandbox_lacks_the_history_between() {
+    let mut issue = Issue::in_conflict_after(12).await;
+    issue.iterate("git merge --abort", false).await;
+    assert_eq!(issue.sh("git diff --name-only --diff-filter=U"), "a");
+    issue.iterate("echo both >a", true).await;
+    assert_eq!(issue.change(), "M a A own");
 }
 
 #[tokio::test]
