@@ -230,7 +230,9 @@ async fn put_back(repository: &Repository, step: &Move, just_now: bool) -> Resul
                     .await
                     .is_ok_and(|new| new.starts_with(&content));
         if is_ours && is_new {
-            _ = fs::remove_file(worktree.join(&path));
+            if let Err(error) = fs::remove_file(worktree.join(&path)) {
+                tracing::debug!("the landing left no {path} to remove: {error}");
+            }
             Git::new(&worktree, ["update-index", "--force-remove", "--", &path]).run().await?;
         } else if is_ours {
             Git::new(&worktree, ["restore", "--staged", "--worktree", &format!("--source={}", step.from), "--", &path])
