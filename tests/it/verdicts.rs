@@ -67,12 +67,13 @@ fn the_tip_is_checked_again_before_issue_after_issue_is_blamed() {
     let repo = Repo::new(3, SIMPLE);
     // It passes once, as a check does whose certificate is about to expire.
     repo.set("verify = '[ ! -e file-1 -a ! -e file-2 -a ! -e file-3 ] && [ $(curl -s $GATE/tip) = valid ]'");
+    repo.set("limits.outage = '0s'");
     let (mut gate, mut run) = (Gate::open_to(&repo), repo.spawn(&[]));
     gate.wait_for("tip").reply = "valid".into();
     // A red tip gets a second run.
     gate.wait_for("tip");
     gate.wait_for("tip");
-    run.finish().expect(1).says("is already red");
+    run.finish().expect(1).says("main is red");
     assert!(run.seen.iter().filter(|event| event["event"] == "returned").count() <= 1);
 }
 

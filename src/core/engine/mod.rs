@@ -282,8 +282,9 @@ impl Engine {
         if !cx.is_halted() {
             let tip = verification.tip();
             pulls.advance(cx, issues, tip);
-            workers.assign(cx, issues, budget, AssignLimits { tip, room_to_propose: Pulls::room(cx, issues) });
+            // This comes first, so that the issues which are about to start count as needing a snapshot.
             housekeeping.maintain(cx, issues, tip, notes.running_since());
+            workers.assign(cx, issues, budget, AssignLimits { tip, room_to_propose: Pulls::room(cx, issues) });
         }
     }
 
