@@ -150,14 +150,14 @@ fn looking(seed: u64) {
     sh(repo, "$ATOLL clean");
 }
 
-/// The engine alone, at sizes that no machine here can run.
+/// The engine alone, up to sizes that no machine here can run.
 fn at_scale(seed: u64) {
     println!("Ten issues for each worker, with 30 minutes of agent time each and 10-minute checks, simulated.");
     println!(
         "{:>8}{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}",
         "workers", "verifiers", "wrong", "clash", "/ bound", "checks", "CPU s"
     );
-    for (workers, verifiers) in [(8, 4), (32, 16), (64, 64), (128, 128), (1000, 100)] {
+    for (workers, verifiers) in [(8, 4), (32, 16), (64, 64), (128, 128)] {
         for (wrong, clashing) in [(0.0, 0.0), (0.1, 0.01)] {
             let scenario = Scenario {
                 issues: 10 * workers as u64,
