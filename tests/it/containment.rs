@@ -135,10 +135,13 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
         .atoll(&[])
         .expect(3)
         .says("4 parked");
-    for (issue, cause) in [(1, "hasDotgit"), (2, "hasDotdot"), (3, "never given"), (4, "paths change")] {
+    for (issue, cause) in [(1, "hasDotgit"), (2, "hasDotdot"), (3, "never given")] {
         let reason = repo.status(issue)["reason"].to_string();
         assert!(reason.contains("refused") && reason.contains(cause), "{reason}");
     }
+    // The worker drops a repository that it cannot walk, and keeps only the files.
+    let reason = repo.status(4)["reason"].to_string();
+    assert!(reason.contains("changed nothing"), "{reason}");
     assert_eq!(repo.sh("git rev-list --count --all"), "1");
 }
 

@@ -107,3 +107,19 @@ async fn a_ref_is_written_past_a_stale_lock_and_from_many_tasks() {
     repo.objects.keep(&key(), None).unwrap();
     assert_eq!(repo.in_store("find refs -type f"), "");
 }
+
+#[tokio::test]
+async fn a_commit_that_names_billions_of_files_is_refused() {
+    let fixture = Fixture::new().await;
+    let script = format!(
+        r#"export GIT_DIR=.; tree=$(printf '100644 blob %s\tfile\n' $(echo x | git hash-object -w --stdin) | git mktree)
+        for depth in $(seq 10); do
+            tree=$(for name in $(seq 10); do printf '040000 tree %s\t%s\n' $tree $name; done | git mktree)
+        done
+        git commit-tree -p {} -m Bomb $tree"#,
+        fixture.start
+    );
+    let head = fixture.in_store(&script).parse().unwrap();
+    let refusal = fixture.objects.accept(head, &Work::at(fixture.start)).err().unwrap();
+    assert!(refusal.to_string().contains("paths change"), "{refusal}");
+}

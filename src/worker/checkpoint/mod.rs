@@ -53,6 +53,10 @@ pub async fn make(
 ) -> Result<(Checkpoint, File)> {
     let objects = repair::open_repository(worktree)?;
     objects.tree_of(order.start).context("the git directory lacks the commit on which the iteration began")?;
+    if let Some(head) = objects.resolve("HEAD") {
+        // This walk is bounded, and git's own are not. A few objects can name billions of files.
+        objects.changes(Some(order.start), head)?;
+    }
     let mut checkpointer = Checkpointer {
         worktree,
         objects,
