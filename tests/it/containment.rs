@@ -120,7 +120,10 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
         4) name=bomb; for depth in 1 2 3 4 5 6 7 8 9; do tree=$(for i in 0 1 2 3 4 5 6 7 8 9; do printf '040000 tree %s\t%s\n' $tree $i; done | git mktree); done ;;
         esac
         head=$(git commit-tree -p HEAD -m Evil $( (git ls-tree HEAD; printf '040000 tree %s\t%s\n' $tree "$name") | git mktree))
-        if [ $n = 3 ]; then head=$(git cat-file commit $head | sed "2a parent $SECRET" | git hash-object -wt commit --stdin); echo $head >>.git/shallow; fi
+        if [ $n = 3 ]; then
+            side=$(git cat-file commit $head | sed "2a parent $SECRET" | git hash-object -wt commit --stdin)
+            echo $side >>.git/shallow; head=$(git commit-tree -p HEAD -p $side -m Evil $head^{tree})
+        fi
         git update-ref HEAD $head
         printf '#!/bin/sh\ncase "$*" in *status*) ;; *) exec /usr/bin/git "$@" ;; esac' >/usr/local/bin/git
         chmod +x /usr/local/bin/git; echo '<promise>COMPLETE</promise>'"#;
@@ -137,7 +140,7 @@ fn commits_that_would_be_unsafe_to_check_out_are_refused() {
         .says("4 parked");
     for (issue, cause) in [(1, "hasDotgit"), (2, "hasDotdot"), (3, "never given")] {
         let reason = repo.status(issue)["reason"].to_string();
-        assert!(reason.contains("refused") && reason.contains(cause), "{reason}");
+        assert!(reason.contains("refused") && reason.contains(cause), "#{issue}: {reason}");
     }
     // The worker drops a repository that it cannot walk, and keeps only the files.
     let reason = repo.status(4)["reason"].to_string();

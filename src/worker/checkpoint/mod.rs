@@ -53,7 +53,7 @@ pub async fn make(
 ) -> Result<(Checkpoint, File)> {
     let objects = repair::open_repository(worktree)?;
     objects.tree_of(order.start).context("the git directory lacks the commit on which the iteration began")?;
-    if let Some(head) = objects.resolve("HEAD") {
+    if let Some(head) = objects.resolve("HEAD").filter(|&head| objects.has_files(head)) {
         // This walk is bounded, and git's own are not. A few objects can name billions of files.
         objects.changes(Some(order.start), head)?;
     }
