@@ -53,7 +53,7 @@ pub async fn run(args: Run, trust: Trust) -> Result<Exit> {
     work(project, if args.json == Some(true) { Ui::Json } else { args.ui }).await
 }
 
-/// The readers of events that every run has, which is the one that keeps the transcripts.
+/// Starts with the one reader that every run has, which keeps the transcripts.
 pub fn readers(state_dir: &std::path::Path) -> EventReaders {
     let (mut readers, transcripts) = (EventReaders::default(), Transcripts::new(state_dir));
     readers.add(move |feed| transcripts.record(feed));

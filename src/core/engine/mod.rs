@@ -10,7 +10,7 @@
 //!
 //! [`issues`] holds its record and its phase throughout. This file routes each input to its part, and [`on`] has
 //! those that concern several parts. No part hands an issue to the next: each changes the issue's record, and after
-//! every input each takes the issues whose phase is its business.
+//! every input each part takes the issues that are in its phase.
 
 mod budget;
 mod checks;

@@ -83,10 +83,6 @@ impl Gateway {
         }))
     }
 
-    pub fn has_budget(&self) -> bool {
-        !self.budget.is_spent()
-    }
-
     /// How much longer requests are paused. None if they are not.
     pub fn pause(&self) -> Option<Duration> {
         Timestamp::now().duration_until(self.health.lock().paused_until).try_into().ok()

@@ -27,7 +27,8 @@ impl Engine {
         }
     }
 
-    /// Takes an issue from the part that has it. Returns false if it is landing or being pushed, which cannot be undone.
+    /// Takes an issue from the part that has it. Returns false if it is landing or being pushed, which cannot be
+    /// undone.
     pub(super) fn withdraw(&mut self, issue: &Handle) -> bool {
         let number = issue.number;
         match self.issues.activity(number) {
